@@ -1,0 +1,1 @@
+"""The float64 oracle, bands, clauses, mutants and reports."""

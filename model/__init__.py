@@ -1,0 +1,1 @@
+"""From a GGUF header to a running trunk and draft."""

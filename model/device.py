@@ -1,0 +1,61 @@
+"""Choosing between a card and Triton's interpreter."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+
+from tapgate.model.errors import Absent, BadInput
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where the kernels run."""
+
+    name: str  # as torch spells it: "cpu" or "cuda:N"
+    description: str
+
+    @property
+    def is_card(self) -> bool:
+        return self.name != "cpu"
+
+
+INTERPRETER = Device("cpu", "CPU (Triton interpreter)")
+
+
+def find_device(wanted: str = "auto") -> Device:
+    """Resolve a `--device` value without touching Triton."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", wanted)
+    if not match:
+        raise BadInput(f"unknown device {wanted!r}: use auto, cpu, cuda or cuda:N")
+    if wanted == "cpu":
+        return INTERPRETER
+    import torch
+
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index = int(match[1] or 0)
+    if index < cards:
+        return Device(f"cuda:{index}", torch.cuda.get_device_name(index))
+    if wanted == "auto":
+        return INTERPRETER
+    if cards:
+        raise Absent(f"no card {wanted}: this machine has {cards}")
+    reason = "torch sees none" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
+    raise Absent(f"no CUDA card: {reason}")
+
+
+def select_device(wanted: str = "auto") -> Device:
+    """Resolve a `--device` value and set Triton up for it.
+
+    Triton fixes its mode when it is imported, so call this first. A process keeps one mode.
+    """
+    device = find_device(wanted)
+    mode = "0" if device.is_card else "1"
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET", "0") != mode:
+        raise BadInput(f"cannot run on {device.name}: Triton was imported before with TRITON_INTERPRET other than {mode}")
+    os.environ["TRITON_INTERPRET"] = mode
+    if device.is_card:
+        import torch
+
+        torch.cuda.set_device(device.name)
+    return device

@@ -1,0 +1,23 @@
+"""Errors that end a command with a message and an exit code, never a traceback."""
+
+
+class TapgateError(Exception):
+    """An expected failure. Its text names the cause."""
+
+    exit_code = 2
+
+
+class BadInput(TapgateError):
+    """The input is wrong, or the run is refused."""
+
+
+class Absent(TapgateError):
+    """Something that the run needs is not on this machine."""
+
+    exit_code = 69
+
+
+class Busy(TapgateError):
+    """The card is held by another run."""
+
+    exit_code = 75

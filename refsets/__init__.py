@@ -1,0 +1,1 @@
+"""The tap-set format, and the embedded model and set."""

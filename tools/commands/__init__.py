@@ -1,0 +1,1 @@
+"""One module for each `tapgate` command; each exposes a click command named `command`."""
