@@ -1,0 +1,1 @@
+"""Sampling settings, and the sampler that runs them on the device."""
