@@ -1,0 +1,5 @@
+"""`python -m tapgate.tools` is `tapgate`."""
+
+from tapgate.tools.cli import main
+
+main()
