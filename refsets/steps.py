@@ -81,7 +81,7 @@ class Cursor:
         if step.chained and step.slot not in self._after_draft:
             raise TapSetError(f"it is chained, but slot {step.slot} has had no draft step")
         if step.graph == "draft":
-            self._after_draft[step.slot] = step.start + step.rows
+            self._after_draft[step.slot] = step.start + (step.keep or step.rows)
         if step.keep or not step.chained:
             self._committed[step.graph, step.slot] = step.start + step.keep
 

@@ -15,7 +15,7 @@ from tapgate.refsets.source import Info
 from tapgate.refsets.steps import Step, check_order
 
 FILE_BYTES = 128 << 20  # a step's taps go to a new file once this much is held
-DATA_FILE = re.compile(r"step-\d+-\d+\.safetensors")
+DATA_FILE = re.compile(r"step-\d+-[0-9a-f]{12}\.safetensors")  # named by content, so two sets can share a folder
 
 # A step's incoming state is, as a rule, the one that the step before it left. Equal states are stored once.
 _STATES = ("state_predelta-", "new_state-", "conv_states-", "conv_state_last-")
@@ -26,7 +26,6 @@ class SetWriter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.bytes_written = 0
         self._entries: list[Entry] = []
         self._checksums: dict[str, Checksum] = {}
         self._held: dict[str, np.ndarray] = {}
@@ -69,13 +68,13 @@ class SetWriter:
     def _flush(self) -> None:
         if not self._held:
             return
-        entry = self._entries[-1]
-        name = f"step-{len(self._entries) - 1:04}-{len(entry.files)}.safetensors"
         content = safetensors.numpy.save(self._held)
         self._held, self._held_bytes = {}, 0
+        checksum = Checksum(len(content), hashlib.sha256(content).hexdigest())
+        name = f"step-{len(self._entries) - 1:04}-{checksum.sha256[:12]}.safetensors"
         self._write(name, content)
-        entry.files.append(name)
-        self._checksums[name] = Checksum(len(content), hashlib.sha256(content).hexdigest())
+        self._entries[-1].files.append(name)
+        self._checksums[name] = checksum
 
     def _write(self, name: str, content: bytes) -> None:
         try:
@@ -85,4 +84,3 @@ class SetWriter:
                 os.fsync(file.fileno())
         except OSError as error:
             raise TapSetError(f"cannot write {self.folder / name}: {error.strerror}") from None
-        self.bytes_written += len(content)

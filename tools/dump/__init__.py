@@ -1,0 +1,1 @@
+"""Dumping llama.cpp's taps through llama-cpp-python."""
