@@ -1,0 +1,81 @@
+"""The one place where kernels are launched, so that compile checks and profiles see them all."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET", "0") == "1"
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Mark a function that kernels call.
+
+    The interpreter sets itself up again at each call of a `triton.jit` function, which costs more than most of
+    these functions do, so there it is left as plain Python.
+    """
+    return function if INTERPRETED else triton.jit(function)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch. `moved` is the least number of bytes that it must read and write, or 0 if that is negligible."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    keywords: dict[str, Any] = field(default_factory=dict)
+    moved: int = 0
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.fn.__name__)
+
+    def keywords_for(self, capability: int) -> dict[str, Any]:
+        """A kernel with an `EARLY` parameter may start before the one ahead of it ends, on cards that allow it."""
+        if "EARLY" not in self.kernel.arg_names:
+            return self.keywords
+        return {**self.keywords, "EARLY": capability >= 90, "launch_pdl": capability >= 90}
+
+    def run(self) -> None:
+        self.kernel[self.grid](*self.args, **self.keywords_for(0 if INTERPRETED else _capability()))
+
+
+@functools.cache
+def _capability() -> int:
+    major, minor = torch.cuda.get_device_capability()
+    return 10 * major + minor
+
+
+_handler: ContextVar[Callable[[Launch], None]] = ContextVar("handler", default=Launch.run)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, moved: int = 0, **keywords: Any) -> None:
+    """Launch `kernel`. Keywords are its constants and Triton's options."""
+    _handler.get()(Launch(kernel, grid, args, keywords, moved))
+
+
+@contextmanager
+def intercept(handler: Callable[[Launch, Callable[[Launch], None]], None]) -> Iterator[None]:
+    """Hand each launch to `handler(launch, proceed)`, which may count it, change it, or not proceed at all."""
+    proceed = _handler.get()
+    token = _handler.set(lambda call: handler(call, proceed))
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+
+
+def pow2(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def cdiv(n: int, d: int) -> int:
+    return -(-n // d)

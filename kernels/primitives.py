@@ -1,0 +1,57 @@
+"""The few operations that are spelled differently on a card and in the interpreter."""
+
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tapgate.kernels.launch import INTERPRETED, inline
+
+ON_CARD = tl.constexpr(not INTERPRETED)
+BYTE_BIAS = tl.constexpr(32768.0)
+
+
+@inline
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Wait for the kernel ahead, then let the next one start. Before this, a kernel may only prefetch."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@inline
+def prefetch(start: tl.tensor, BYTES: tl.constexpr, EARLY: tl.constexpr) -> None:
+    """Ask for `BYTES` from `start` to be brought into L2. Both are multiples of 16."""
+    if EARLY:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
+            " @first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+            "=r,l,r",
+            [start.to(tl.int64), tl.full((), BYTES, tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@inline
+def biased_byte(word: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """`BYTE_BIAS` plus one unsigned byte of a word, as a float: the byte is moved into that float's mantissa.
+
+    This is one full-rate instruction, where a shift, a mask and a conversion are three slower ones.
+    """
+    if ON_CARD:
+        selector = tl.full(word.shape, 0x7404 + 16 * BYTE, tl.int32)
+        bits = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, 0x47000000, $2;", "=r,r,r", [word, selector], dtype=tl.int32, is_pure=True, pack=1
+        )
+    else:
+        bits = ((word >> (8 * BYTE)) & 255) * 256 + 0x47000000
+    return bits.to(tl.float32, bitcast=True)
+
+
+@inline
+def bound(value: tl.tensor) -> tl.tensor:
+    """A run-time loop bound. Triton 3.6's interpreter cannot turn one into an int under numpy 2.4."""
+    if ON_CARD:
+        return value
+    else:
+        return value.handle.data.item()
