@@ -36,8 +36,8 @@ def open_arrays(path: Path) -> Arrays:
             opened = safe_open(path, "pt")
             return {name: partial(_from_safetensors, path, name, opened.get_tensor) for name in opened.keys()}  # noqa: SIM118
         if start.startswith(b"PK"):
-            with np.load(path) as archive:
-                return {name: partial(_from_numpy, path, name, partial(_member, path, name)) for name in archive.files}
+            archive = np.load(path)  # closes when its last reader goes
+            return {name: partial(_from_numpy, path, name, partial(archive.get, name)) for name in archive.files}
     except OSError as error:
         raise TapSetError(f"cannot read {path}: {error.strerror or error}") from None
     except _UNREADABLE as error:
@@ -45,11 +45,6 @@ def open_arrays(path: Path) -> Arrays:
     if start.startswith(b"\x93NUMPY"):
         raise TapSetError(f"{path} is one array: give the folder that holds it and tokens.npy")
     raise TapSetError(f"{path} is not a safetensors file, an .npz or a folder of .npy files")
-
-
-def _member(path: Path, name: str) -> np.ndarray:
-    with np.load(path) as archive:
-        return archive[name]
 
 
 def _from_safetensors(path: Path, name: str, load: Callable[[str], torch.Tensor]) -> torch.Tensor:

@@ -85,7 +85,7 @@ def _digest(document: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def read_manifest(path: Path, tokens_in: Callable[[list[str]], list[int] | None] | None = None) -> Manifest:
+def read_manifest(path: Path, tokens_in: Callable[[list[str]], list[int]] | None = None) -> Manifest:
     """Parse a manifest. `tokens_in` looks in a step's files for the tokens that the step leaves out."""
     document = read_object(path)
     try:
@@ -147,7 +147,7 @@ def _checksums(document: Mapping[str, Any]) -> dict[str, Checksum] | None:
     return checksums
 
 
-def _entries(document: Mapping[str, Any], tokens_in: Callable[[list[str]], list[int] | None] | None) -> list[Entry]:
+def _entries(document: Mapping[str, Any], tokens_in: Callable[[list[str]], list[int]] | None) -> list[Entry]:
     entries, cursor = [], Cursor()
     for index, item in enumerate(get_list(document, "steps", dict) or ()):
         try:

@@ -18,7 +18,7 @@ _LFS_POINTER = b"version https://git-lfs"
 def verify_set(folder: Path, model: str | None = None) -> Manifest:
     """Check a set's manifest and every hash. `model` is the identity of the model that it must have been made from."""
     try:
-        found = read_manifest(_manifest_of(folder))
+        found = read_manifest(manifest_of(folder))
         if found.checksums is None:
             raise TapSetError(f"{folder} is no reference set: its manifest has no 'files' with their SHA-256")
         if model is not None and found.info.model is None:
@@ -61,7 +61,8 @@ def locate(folder: Path, name: str) -> Path:
     return path
 
 
-def _manifest_of(folder: Path) -> Path:
+def manifest_of(folder: Path) -> Path:
+    """The manifest of a set that was finished."""
     if not folder.is_dir():
         raise TapSetError(f"{folder} is not a tap set: " + ("it is a file" if folder.exists() else "no such folder"))
     if (folder / manifest.NAME).is_file():

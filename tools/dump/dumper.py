@@ -169,4 +169,6 @@ def _producer(settings: Settings) -> Producer:
         "repacked_weights": False,
         "threads": settings.threads,
     }
+    if settings.cards:
+        details["cublas_compute_type"] = load_library().cublas_compute_type
     return Producer("llama.cpp", load_library().build, settings.cards[0].backend if settings.cards else "cpu", details)

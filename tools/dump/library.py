@@ -45,6 +45,8 @@ class Library:
     def __init__(self) -> None:
         # A CUDA graph for each single node would only cost time.
         os.environ.setdefault("GGML_CUDA_DISABLE_GRAPHS", "1")
+        # By default cuBLAS would add up attention's values in f16, which blunts a reference on a long prompt.
+        self.cublas_compute_type = os.environ.setdefault("GGML_CUDA_CUBLAS_COMPUTE_TYPE", "f32")
         try:
             self.llama: Any = importlib.import_module("llama_cpp")
             self.ext: Any = importlib.import_module("llama_cpp.llama_cpp_ext")

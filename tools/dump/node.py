@@ -40,7 +40,8 @@ class Node:
         self._tensor = _Tensor.from_address(address)
         self.name: str = self._tensor.name.decode(errors="replace")
         layered = _LAYERED.fullmatch(self.name)
-        self.stem, self.layer = (layered[1], int(layered[2])) if layered else (self.name, None)
+        self.stem: str = layered[1] if layered else self.name
+        self.layer: int | None = int(layered[2]) if layered else None
 
     @property
     def op(self) -> str:

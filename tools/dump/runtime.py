@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tapgate.model.errors import BadInput
+from tapgate.model.errors import Absent, BadInput
 from tapgate.refsets.steps import Step
 from tapgate.tools.dump.library import BufferOverride, Card, load_library
 from tapgate.tools.dump.node import Node
@@ -20,6 +21,7 @@ from tapgate.tools.dump.node import Node
 ALL_LOGITS = 16  # a step of more rows gives only its last row's logits
 MAX_ROLLBACK = 64  # llama.cpp keeps a whole recurrent state for each row that can be rejected
 
+_MAX_LAYERS = 512
 _DRAFT_CONTEXT = 1
 _RECURRENT_ONLY = 1
 
@@ -33,6 +35,30 @@ class Settings:
     n_cpu_moe: int = 0
     flash_attention: bool = False
     threads: int = 1
+
+
+def choose_settings(
+    device: str, n_gpu_layers: int | None, n_cpu_moe: int, flash_attention: bool, threads: int | None
+) -> Settings:
+    """Resolve `--device` among llama.cpp's own cards. As in llama.cpp, a card takes every layer unless told not to."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,9}))?", device)
+    if not match:
+        raise BadInput(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
+    if n_gpu_layers is not None and device != "auto" and (n_gpu_layers == 0) != (device == "cpu"):
+        raise BadInput(f"-ngl {n_gpu_layers} contradicts --device {device}")
+    cards = [] if device == "cpu" or n_gpu_layers == 0 else load_library().cards()
+    if device.startswith("cuda"):
+        cards, index = [card for card in cards if card.backend == "cuda"], int(match[1] or 0)
+        if index >= len(cards):
+            raise Absent(
+                f"no card {device}: this build of llama.cpp sees {len(cards)} CUDA cards. "
+                "LLAMA_CPP_LIB_PATH selects another build"
+            )
+        cards = [cards[index]]
+    threads = threads or min(len(os.sched_getaffinity(0)), 16)
+    if not cards:
+        return Settings(flash_attention=flash_attention, threads=threads)
+    return Settings(cards, -1 if n_gpu_layers is None else n_gpu_layers, n_cpu_moe, flash_attention, threads)
 
 
 def logit_rows(step: Step) -> int:
@@ -66,7 +92,7 @@ def loaded(path: Path, settings: Settings, draft: bool) -> Iterator[int]:
     library, trap = load_library(), _Trap()
     llama = library.llama
     devices = (ctypes.c_void_p * (len(settings.cards) + 1))(*(card.handle for card in settings.cards))
-    on_host = "|".join(map(str, range(settings.n_cpu_moe)))
+    on_host = "|".join(map(str, range(min(settings.n_cpu_moe, _MAX_LAYERS))))
     pattern = rf"blk\.({on_host})\.ffn_(up|down|gate|gate_up)_exps".encode()
     overrides = (BufferOverride * 2)(BufferOverride(pattern, library.ggml.ggml_backend_cpu_buffer_type()))
     go_on = llama.llama_progress_callback(lambda share, _: trap.error is None)
@@ -127,7 +153,7 @@ class Context:
         self._llama.llama_free(self._handle)
 
     def take(self, step: Step, hidden: np.ndarray | None, visit: Callable[[Node], None]) -> None:
-        """Run a step, calling `visit` on each node as it is computed. Then drop the trunk rows that it does not keep."""
+        """Run a step, calling `visit` on each computed node. Then drop the trunk rows that it does not keep."""
         sequence = self._sequences[step.slot]
         if step.graph == "draft" or step.start == 0:
             self._drop(sequence, step.start)
