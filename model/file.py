@@ -11,14 +11,12 @@ import numpy as np
 
 from tapgate.model.errors import BadInput
 from tapgate.model.gguf.header import Header, Metadata, shown
-from tapgate.model.gguf.layout import Contents, Stored, read_contents
+from tapgate.model.gguf.layout import DRAFT_ONLY, Contents, Stored, read_contents
 from tapgate.model.gguf.shapes import draft_fallbacks
 from tapgate.model.gguf.shards import read_shards
 from tapgate.model.spec import Spec
 
 __all__ = ["ModelFile", "Stored", "open_model"]
-
-DRAFT_ONLY = "the file holds only a draft: give it with -md, and its model with -m"
 
 # A model up to this size is hashed whole. In a larger one, so are the tensors up to the size of a sample.
 _WHOLE_BYTES = 256 << 20

@@ -12,6 +12,8 @@ from tapgate.model.gguf.shapes import Shapes, draft_fallbacks, draft_shapes, lay
 from tapgate.model.gguf.types import TYPES, row_bytes
 from tapgate.model.spec import Spec
 
+DRAFT_ONLY = "the file holds only a draft: give it with -md, and its model with -m"
+
 # Fused tensors, and the parts that they stack along their rows.
 FUSED = {
     "attn_qkv.weight": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
