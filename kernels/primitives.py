@@ -55,3 +55,9 @@ def bound(value: tl.tensor) -> tl.tensor:
         return value
     else:
         return value.handle.data.item()
+
+
+@inline
+def spread(value: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """A scalar in the shape of `like`. Compare after spreading: Triton 3.9's interpreter mistypes a spread mask."""
+    return value + tl.zeros(like.shape, tl.int32)

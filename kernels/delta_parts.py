@@ -1,0 +1,119 @@
+"""The parts of Gated DeltaNet that its decode and prefill kernels share."""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+from torch import Tensor
+
+from tapgate.kernels.launch import inline
+from tapgate.kernels.primitives import spread
+from tapgate.kernels.scalar import sigmoid, silu, softplus
+
+
+@dataclass(frozen=True)
+class DeltaLayer:
+    """A layer's small weights and its state.
+
+    Both kinds of state are rings indexed by position, so rolling back is only a matter of a slot's length.
+    """
+
+    conv: Tensor  # [taps, channels], oldest first; the channels are q, k, v
+    dt: Tensor  # [value heads]
+    a: Tensor  # [value heads]
+    gain: Tensor  # [dim]
+    eps: float
+    states: Tensor  # [slots, ring, value heads, k, v]: the state after position p is at p % ring
+    history: Tensor  # [slots, ring, channels]: the conv's input at position p is at p % ring
+
+    @property
+    def dim(self) -> int:
+        return len(self.gain)
+
+    @property
+    def value_heads(self) -> int:
+        return len(self.a)
+
+    @property
+    def key_heads(self) -> int:
+        return (self.conv.shape[1] // self.dim - self.value_heads) // 2
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "DIM": self.dim}
+
+
+@dataclass(frozen=True)
+class DeltaRows:
+    """What a delta layer computes, a row for each row of the pass."""
+
+    projected: Tensor  # strided [rows, q k v z beta alpha]
+    convolved: Tensor  # [rows, channels], after SiLU
+    unit: Tensor  # [rows, q k], after the L2 norm
+    gates: Tensor  # [rows, 2 * value heads]: sigmoid(beta), then the log of the decay
+    output: Tensor  # [rows, value heads * dim]
+    gated: Tensor  # as output, after the gated norm
+
+
+@inline
+def key_head_of(value_head: tl.tensor, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr) -> tl.tensor:
+    """GGUF stores value heads tiled over the key heads."""
+    return value_head % KEY_HEADS
+
+
+@inline
+def l2_normalize(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return x * (1.0 / tl.sqrt(tl.sum(x * x, axis=-1, keep_dims=True) + eps))
+
+
+@inline
+def convolve(
+    current: tl.tensor,
+    stride: tl.tensor,
+    history: tl.tensor,
+    ring: tl.tensor,
+    weights: tl.tensor,
+    channel: tl.tensor,
+    offset: tl.tensor,
+    position: tl.tensor,
+    TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """The causal conv and SiLU for the row at `current`. Rows before its run come from its slot's `history`."""
+    total = tl.load(current + channel) * tl.load(weights + (TAPS - 1) * CHANNELS + channel)
+    for back in tl.static_range(1, TAPS):
+        stored = history + (tl.maximum(position - back, 0) % ring) * CHANNELS
+        x = tl.load(
+            tl.where(offset >= back, current - back * stride, stored) + channel,
+            mask=spread(position, channel) >= back,
+            other=0.0,
+        )
+        total += x * tl.load(weights + (TAPS - 1 - back) * CHANNELS + channel)
+    return silu(total)
+
+
+@inline
+def write_gates(
+    scores: tl.tensor, dt: tl.tensor, a: tl.tensor, out: tl.tensor, head: tl.tensor, VALUE_HEADS: tl.constexpr
+) -> tl.tuple:
+    """From beta and alpha at `scores` to the write strength and the log of the decay, which are stored at `out`."""
+    strength = sigmoid(tl.load(scores + head))
+    log_decay = softplus(tl.load(scores + VALUE_HEADS + head) + tl.load(dt + head)) * tl.load(a + head)
+    tl.store(out + head, strength)
+    tl.store(out + VALUE_HEADS + head, log_decay)
+    return strength, log_decay
+
+
+@inline
+def delta_step(
+    state: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    strength: tl.tensor,
+    log_decay: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tuple:
+    """One token. The state is [heads, k, v]; q and k are [heads, k, 1]; v is [heads, 1, v]; the gates are [heads, 1, 1]."""
+    state *= tl.exp(log_decay)
+    state += k * (strength * (v - tl.sum(state * k, axis=1, keep_dims=True)))
+    return state, tl.sum(state * q, axis=1, keep_dims=True) * (DIM**-0.5)

@@ -1,0 +1,250 @@
+"""The MoE block on the decode path, in two launches after the router's."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tapgate.kernels.formats.packed import Packed
+from tapgate.kernels.launch import INTERPRETED, cdiv, launch, pow2
+from tapgate.kernels.operand import plane_order
+from tapgate.kernels.primitives import await_inputs, bound, prefetch
+from tapgate.kernels.products import row_products, span_for, unit_products
+from tapgate.kernels.routing import Routing, order_keys, route_rows, take_best
+from tapgate.kernels.scalar import silu
+from tapgate.kernels.stream import Normed, norm_factor, publish
+
+UP_BLOCK = 8  # channels of an expert that one program computes on a card
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What one FFN computes. For routed experts, a row of these is a (row, rank) pair."""
+
+    gate: Tensor  # [rows, width], maybe strided
+    up: Tensor  # as gate
+    swiglu: Tensor  # [rows, width]
+    operand: Tensor  # swiglu again, as the down matmul reads it
+    down: Tensor  # [rows, model width]
+
+
+@triton.jit(do_not_specialize=["count"])
+def experts_up_kernel(
+    gate_words: tl.tensor,
+    gate_table: tl.tensor,
+    up_words: tl.tensor,
+    up_table: tl.tensor,
+    down_words: tl.tensor,
+    gained: tl.tensor,
+    squares: tl.tensor,
+    eps: tl.tensor,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    probs: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    shared_weight: tl.tensor,
+    gate_out: tl.tensor,
+    up_out: tl.tensor,
+    swiglu_out: tl.tensor,
+    operand: tl.tensor,
+    shared_gate: tl.tensor,
+    shared_up: tl.tensor,
+    shared_swiglu: tl.tensor,
+    shared_operand: tl.tensor,
+    count: tl.tensor,
+    GATE_DECODE: tl.constexpr,
+    GATE_ROW_WORDS: tl.constexpr,
+    UP_DECODE: tl.constexpr,
+    UP_ROW_WORDS: tl.constexpr,
+    DOWN_WORDS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERT_SPAN: tl.constexpr,
+    USED: tl.constexpr,
+    USED_SPAN: tl.constexpr,
+    INNER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SHARED: tl.constexpr,
+    SHARED_SPAN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    SHARES: tl.constexpr,
+    SHARE_SPAN: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The first program of each row writes its routing and the shared expert's activation.
+
+    Each of the others finds its own expert in the logits, which is quicker than a launch that would tell it.
+    """
+    BLOCKS: tl.constexpr = (INNER + BLOCK - 1) // BLOCK
+    await_inputs(EARLY)
+    program = tl.program_id(0)
+    if program < count:
+        own = program + tl.zeros((1, 1), tl.int32)
+        route_rows(
+            logits + own * stride, probs, chosen, weights, shared_weight, own, EXPERTS, EXPERT_SPAN, USED, USED_SPAN
+        )
+        column = tl.arange(0, SHARED_SPAN)
+        within = column < SHARED
+        shared = silu(tl.load(shared_gate + program * stride + column, mask=within, other=0.0))
+        shared *= tl.load(shared_up + program * stride + column, mask=within, other=0.0)
+        tl.store(shared_swiglu + program * SHARED + column, shared, mask=within)
+        tl.store(shared_operand + program * SHARED + plane_order(column, SHARED), shared, mask=within)
+    else:
+        pair, block = (program - count) // BLOCKS, (program - count) % BLOCKS
+        row = pair // USED
+        expert = tl.arange(0, EXPERT_SPAN)
+        keys = order_keys(tl.load(logits + row * stride + expert, mask=expert < EXPERTS), expert, EXPERTS)
+        factor = norm_factor(squares, row, eps, WIDTH, SHARES, SHARE_SPAN)
+        best = tl.zeros((1,), tl.int32)
+        for _ in range(bound(pair % USED + 1)):
+            best, keys = take_best(keys, expert)
+        mine = tl.max(best, axis=0).to(tl.int64)
+
+        first, offset = mine * INNER + block * BLOCK, tl.arange(0, BLOCK)
+        gate_first, up_first = gate_words + first * GATE_ROW_WORDS, up_words + first * UP_ROW_WORDS
+        if INNER % BLOCK != 0:
+            offset = tl.minimum(offset, INNER - 1 - block * BLOCK)
+        elif DOWN_WORDS > 0:
+            prefetch(gate_first, 4 * BLOCK * GATE_ROW_WORDS, EARLY)
+            prefetch(up_first, 4 * BLOCK * UP_ROW_WORDS, EARLY)
+        x = (gained + row * WIDTH,)
+        gate = row_products(gate_first + offset * GATE_ROW_WORDS, gate_table, x, GATE_DECODE, WIDTH // 32, SPAN)[0]
+        if DOWN_WORDS > 0:  # this program's part of the expert's down matrix, for the next kernel
+            prefetch(
+                down_words + mine * DOWN_WORDS + block * (DOWN_WORDS // BLOCKS // 4 * 4),
+                DOWN_WORDS // BLOCKS // 4 * 16,
+                EARLY,
+            )
+        up = row_products(up_first + offset * UP_ROW_WORDS, up_table, x, UP_DECODE, WIDTH // 32, SPAN)[0]
+        gate, up = gate * factor, up * factor
+        hidden = silu(gate) * up
+        channel = block * BLOCK + offset
+        tl.store(gate_out + pair * INNER + channel, gate)
+        tl.store(up_out + pair * INNER + channel, up)
+        tl.store(swiglu_out + pair * INNER + channel, hidden)
+        tl.store(operand + pair * INNER + plane_order(channel, INNER), hidden)
+
+
+def experts_up(
+    gate: Packed, up: Packed, down: Packed, x: Normed, r: Routing, routed: Activations, shared: Activations
+) -> None:
+    """From the router's logits and the shared expert's gate and up, which share a stride, to every SwiGLU."""
+    count, inner, span = len(r.logits), down.columns, span_for(gate.units)
+    block = min(pow2(inner), 2**18 // span) if INTERPRETED else UP_BLOCK
+    on_card = down.words.device == x.gained.device  # weights on the host are not prefetched
+    launch(
+        experts_up_kernel, (count * (1 + r.used * cdiv(inner, block)),), gate.words, gate.table, up.words, up.table,
+        down.words, x.gained, x.squares, x.eps, r.logits, r.logits.stride(0), r.probs, r.chosen, r.weights,
+        r.shared_weight, routed.gate, routed.up, routed.swiglu, routed.operand,
+        shared.gate, shared.up, shared.swiglu, shared.operand, count,
+        GATE_DECODE=gate.decode, GATE_ROW_WORDS=gate.row_words, UP_DECODE=up.decode, UP_ROW_WORDS=up.row_words,
+        DOWN_WORDS=x.width * down.row_words * on_card,
+        EXPERTS=r.experts, EXPERT_SPAN=pow2(r.experts), USED=r.used, USED_SPAN=pow2(r.used), INNER=inner, BLOCK=block,
+        SHARED=shared.swiglu.shape[1], SHARED_SPAN=pow2(shared.swiglu.shape[1]),
+        WIDTH=x.width, SPAN=span, SHARES=x.shares, SHARE_SPAN=pow2(x.shares),
+        num_warps=cdiv(span, 32), num_stages=1, enable_fp_fusion=False,
+        moved=(gate.nbytes + up.nbytes) // r.experts * min(r.experts, count * r.used),
+    )  # fmt: skip
+
+
+@triton.jit
+def experts_down_kernel(
+    words: tl.tensor,
+    table: tl.tensor,
+    shared_words: tl.tensor,
+    shared_table: tl.tensor,
+    operand: tl.tensor,
+    shared_operand: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    shared_weight: tl.tensor,
+    scale: tl.tensor,
+    down_out: tl.tensor,
+    shared_out: tl.tensor,
+    routed_out: tl.tensor,
+    out: tl.tensor,
+    residual: tl.tensor,
+    stream: tl.tensor,
+    gain: tl.tensor,
+    gained: tl.tensor,
+    squares: tl.tensor,
+    DECODE: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
+    UNITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    SHARED_DECODE: tl.constexpr,
+    SHARED_ROW_WORDS: tl.constexpr,
+    SHARED_UNITS: tl.constexpr,
+    SHARED_SPAN: tl.constexpr,
+    USED: tl.constexpr,
+    USED_SPAN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SHARE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A row's experts are read side by side, as if they were one wide matrix."""
+    share, row = tl.program_id(0), tl.program_id(1)
+    offset = tl.arange(0, SHARE)
+    shared_first = shared_words + share * (SHARE * SHARED_ROW_WORDS)
+    if WIDTH % SHARE == 0:
+        prefetch(shared_first, 4 * SHARE * SHARED_ROW_WORDS, EARLY)
+    else:
+        offset = tl.minimum(offset, WIDTH - 1 - share * SHARE)
+    await_inputs(EARLY)
+    channel = share * SHARE + offset
+
+    place = tl.arange(0, USED_SPAN * SPAN)
+    pair = (row * USED + tl.minimum(place // SPAN, USED - 1))[None, :, None]
+    unit = tl.minimum(place % SPAN, UNITS - 1)[None, :, None]
+    first = words + (tl.load(chosen + pair).to(tl.int64) * WIDTH + share * SHARE) * ROW_WORDS
+    decoded = DECODE(first + (offset * ROW_WORDS)[:, None, None], table, unit, UNITS)
+    products = unit_products(decoded, operand + pair * (32 * UNITS) + unit * 4, UNITS * 4)
+    if UNITS != SPAN:
+        products = tl.where((place % SPAN < UNITS)[None, :], products, 0.0)
+    shared = row_products(
+        shared_first + offset * SHARED_ROW_WORDS, shared_table, (shared_operand + row * (32 * SHARED_UNITS),),
+        SHARED_DECODE, SHARED_UNITS, SHARED_SPAN,
+    )[0]  # fmt: skip
+    down = tl.sum(tl.reshape(products, (SHARE, USED_SPAN, SPAN)), axis=2)
+
+    rank = tl.arange(0, USED_SPAN)[None, :]
+    tl.store(down_out + (row * USED + rank) * WIDTH + channel[:, None], down, mask=rank < USED)
+    routed = tl.sum(down * tl.load(weights + row * USED + rank, mask=rank < USED, other=0.0), axis=1) * scale
+    total = routed + shared * tl.load(shared_weight + row)
+    at = row * WIDTH + channel
+    x = tl.load(residual + at) + total
+    tl.store(shared_out + at, shared)
+    tl.store(routed_out + at, routed)
+    tl.store(out + at, total)
+    tl.store(stream + at, x)
+    publish(x, gain, gained, squares, row, share, WIDTH, SHARE)
+
+
+def experts_down(
+    down: Packed,
+    shared_down: Packed,
+    r: Routing,
+    routed: Activations,
+    shared: Activations,
+    routed_sum: Tensor,
+    out: Tensor,
+    residual: Tensor,
+    stream: Tensor,
+    gain: Tensor,
+    normed: Normed,
+) -> None:
+    """out = routed_sum + the gated shared expert, and stream = residual + out. Starts the stream's norm."""
+    span = pow2(down.units)
+    warps = min(cdiv(pow2(r.used) * span, 32), 16)
+    launch(
+        experts_down_kernel, (normed.shares, len(out)), down.words, down.table, shared_down.words, shared_down.table,
+        routed.operand, shared.operand, r.chosen, r.weights, r.shared_weight, r.scale,
+        routed.down, shared.down, routed_sum, out, residual, stream, gain, normed.gained, normed.squares,
+        DECODE=down.decode, ROW_WORDS=down.row_words, UNITS=down.units, SPAN=span,
+        SHARED_DECODE=shared_down.decode, SHARED_ROW_WORDS=shared_down.row_words, SHARED_UNITS=shared_down.units,
+        SHARED_SPAN=min(pow2(shared_down.units), 32), USED=r.used, USED_SPAN=pow2(r.used),
+        WIDTH=normed.width, SHARE=normed.share, num_warps=warps, num_stages=1, enable_fp_fusion=False,
+        moved=down.nbytes // r.experts * min(r.experts, len(out) * r.used) + shared_down.nbytes,
+    )  # fmt: skip
