@@ -2,4 +2,4 @@
 
 from tapgate.tools.cli import main
 
-main()
+main(prog_name="tapgate")

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from tapgate.gates.report.provenance import versions
 from tapgate.model.errors import Absent, BadInput, Busy, TapgateError
 from tapgate.refsets.errors import TapSetError
 from tapgate.tools.console import notice, print_json_error
@@ -86,8 +87,14 @@ class _Commands(click.Group):
             ctx.exit(code)
 
 
+def _version(ctx: click.Context, param: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(", ".join(f"{name} {version}" for name, version in versions().items()))
+        ctx.exit()
+
+
 @click.group("tapgate", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="tapgate")
+@click.option("--version", is_flag=True, is_eager=True, expose_value=False, callback=_version, help="Show versions.")
 def main() -> None:
     """Correctness gates for the Qwen3.5/3.6 trunk and its MTP draft.
 

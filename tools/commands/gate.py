@@ -1,6 +1,8 @@
 """`tapgate gate`."""
 
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,22 +11,46 @@ import click
 from tapgate.gates.registry import DEFAULT_GATES, GATES, run_gate
 from tapgate.gates.report import Report
 from tapgate.gates.report.provenance import provenance
+from tapgate.gates.verdict import Clause, Failure, GateResult
 from tapgate.model.device import select_device
 from tapgate.model.errors import BadInput
 from tapgate.tools import options
+from tapgate.tools.cards.lock import card_lock
+from tapgate.tools.cards.watchdog import time_limit
 from tapgate.tools.console import notice
+from tapgate.tools.evidence.record import Recording
 from tapgate.tools.output import Output, report_options
 
 if TYPE_CHECKING:
+    from tapgate.gates.request import Request
     from tapgate.model.file import ModelFile
 
+CARD_TIME_LIMIT = 1800
+SECONDS = click.IntRange(0, 10**7)
 
-def _default_refset(model: "ModelFile") -> Path | None:
+
+def _embedded_set(model: "ModelFile") -> Path | None:
     """The embedded set, if this is the model that it was made from."""
     from tapgate.model.file import open_model
     from tapgate.refsets.defaults import MODEL, REFSET
 
     return REFSET if model.identity() == open_model(MODEL).identity() else None
+
+
+def _run(names: list[str], request: "Request", limit: int, report: Report, output: Output, end: Callable) -> None:
+    """Add each gate's result to the report. A hung gate fails, and `end` still writes the reports."""
+    from tapgate.model.rooms import held_to
+
+    def give_up(name: str, where: str) -> None:
+        failure = Failure(f"{name} was stopped at its time limit of {limit} s (--time-limit), in {where}")
+        report.results.append(GateResult(name, [Clause.judged("ends_within_time_limit", 1, "stopped", failure)]))
+        end()
+
+    for name in names:
+        with time_limit(limit, functools.partial(give_up, name)), held_to(request.room, request.device):
+            result = run_gate(name, request)
+        report.results.append(result)
+        output.show(result)
 
 
 @click.command("gate")
@@ -38,7 +64,18 @@ def _default_refset(model: "ModelFile") -> Path | None:
 @options.parallel_option
 @options.mtp_option
 @options.placement_options
-@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="Seed of the gates' own inputs.")
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), metavar="N", help="Seed of the gates' own inputs.")
+@click.option(
+    "--wait", type=SECONDS, default=600, metavar="S", help="Wait for a busy card, then exit 75.  [default: 600]"
+)
+@click.option(
+    "--time-limit",
+    "limit",
+    type=SECONDS,
+    metavar="S",
+    help=f"Stop and fail a gate that takes longer; 0 is never.  [default: {CARD_TIME_LIMIT} on a card, else 0]",
+)
+@click.option("--evidence", type=options.PATH, metavar="DIR", help="Write a record for `tapgate evidence check`.")
 @report_options
 def command(
     gates: tuple[str, ...],
@@ -46,6 +83,9 @@ def command(
     refset: Path | None,
     device: str,
     demand_card: bool,
+    wait: int,
+    limit: int | None,
+    evidence: Path | None,
     output: Output,
     **flags: Any,
 ) -> None:
@@ -57,15 +97,25 @@ def command(
     from tapgate.gates.request import Request
 
     names = list(dict.fromkeys(gates or DEFAULT_GATES))
-    if ("weights" in names) != (flags["checkpoint"] is not None):
+    flags = {flag: value for flag, value in flags.items() if value is not None}
+    if ("weights" in names) != ("checkpoint" in flags):
         raise BadInput("the weights gate and --checkpoint DIR go together: tapgate gate weights --checkpoint DIR")
     if demand_card and device == "cpu":
         raise BadInput("this run demands a card: leave out --device cpu, or use `tapgate gate`")
     chosen = select_device("cuda" if demand_card and device == "auto" else device)
-    request = Request(model, chosen, refset or _default_refset(model), progress=notice, **flags)
-    report = Report(chosen, [], provenance(model, request.refset))
+    recording = Recording(evidence) if evidence else None
+    embedded = _embedded_set(model)
+    request = Request(model, chosen, refset or embedded, progress=notice, **flags)
+    report = Report(chosen, [], provenance(model, request.refset if "taps" in names else refset))
+
+    def end() -> int:
+        if recording:
+            notice(f"evidence: {recording.write(report, flags, embedded=bool(embedded and not refset))}")
+        return output.finish(report)
+
+    if limit is None:
+        limit = CARD_TIME_LIMIT if chosen.is_card else 0
     notice(f"gating {Path(model.path).name} on {chosen.description}")
-    for name in names:
-        report.results.append(run_gate(name, request))
-        output.show(report.results[-1])
-    sys.exit(output.finish(report))
+    with card_lock(chosen, wait, notice):
+        _run(names, request, limit, report, output, end)
+    sys.exit(end())

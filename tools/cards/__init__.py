@@ -1,0 +1,1 @@
+"""Sharing cards: a lock for each, a time limit for each gate, and gates as pytest items."""

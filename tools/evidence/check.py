@@ -1,0 +1,114 @@
+"""Whether records show the needed gates passing, on a card, on this very content."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tapgate.gates.verdict import Clause
+from tapgate.model.errors import BadInput
+from tapgate.tools.evidence.content import Content, differences
+from tapgate.tools.evidence.record import FOLDER, FORMAT
+
+RECIPE = "just gate-gpu-qwen35moe-mtp"
+
+
+@dataclass(frozen=True)
+class Record:
+    """The part of a record that decides."""
+
+    name: str
+    card: str
+    default_inputs: bool
+    gates: Mapping[str, Sequence[Clause]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the records say of one gate. `state` is pass, fail or missing."""
+
+    state: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: dict[str, Finding]  # for each needed gate
+    ignored: dict[str, str]  # records that do not count, and why
+
+    @property
+    def lacking(self) -> list[str]:
+        return [gate for gate, finding in self.findings.items() if finding.state != "pass"]
+
+    @property
+    def recipe(self) -> str | None:
+        return f"{RECIPE} {' '.join(self.lacking)} --evidence {FOLDER}" if self.lacking else None
+
+    def lines(self) -> list[str]:
+        if not self.findings:
+            return ["this change does not reach the card: no evidence is needed"]
+        lines = [f"{finding.state:7} {gate:9}  {finding.reason}" for gate, finding in self.findings.items()]
+        if self.lacking:
+            lines += [f"ignored {name}: {reason}" for name, reason in self.ignored.items()]
+            lines.append(f"on a card, run: {self.recipe}")
+        return lines
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def read_records(places: Iterable[Path]) -> dict[str, bytes]:
+    """The records in files and folders, by name."""
+    files = [file for place in places for file in (sorted(place.glob("*.json")) if place.is_dir() else [place])]
+    return {str(file): file.read_bytes() for file in files}
+
+
+def _admit(name: str, data: bytes, content: Content) -> Record:
+    """The record, if it is of a card run of this content."""
+    try:
+        found = json.loads(data)
+        if found["format"] != FORMAT:
+            raise BadInput(f"its format is {found['format']!r}, and this tapgate reads {FORMAT}")
+        if not (found["card"] and found["device"].startswith("cuda")):
+            raise BadInput("it ran in the interpreter")
+        if found["edited_during_run"]:
+            raise BadInput("files were edited while it ran")
+        if edited := differences(found["files"], content):
+            raise BadInput(f"changed since the run: {some(edited)}")
+        gates = {
+            gate: [Clause(str(c["name"]), c["verdict"], str(c["detail"]), None, c["needs_card"]) for c in clauses]
+            for gate, clauses in found["gates"].items()
+        }
+        return Record(name, str(found["card"]), found["default_inputs"] is True, gates)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise BadInput(f"it is not a whole record ({type(error).__name__}: {error})") from error
+
+
+def _finding(gate: str, records: list[Record]) -> Finding:
+    runs = [(record, record.gates[gate]) for record in records if gate in record.gates]
+    for record, clauses in runs:  # a pass on one model does not outvote a failure on another
+        if failed := [clause.name for clause in clauses if clause.verdict not in ("pass", "not_run")]:
+            return Finding("fail", f"{some(failed)} failed in {record.name}")
+    passed = {clause.name for _, clauses in runs for clause in clauses if clause.verdict == "pass"}
+    finding = Finding("missing", "no record of a card run on this content")
+    for record, clauses in runs:
+        unrun = [clause for clause in clauses if clause.name not in passed]
+        # A clause that does not apply to the default run can be asked of no one. Any other must pass somewhere.
+        skipped = [clause.name for clause in unrun if clause.needs_card or not record.default_inputs]
+        if skipped or len(unrun) == len(clauses):
+            finding = Finding("missing", f"{some(skipped) or 'every clause'} did not run in {record.name}")
+            continue
+        aside = f"; not applicable to the embedded model: {some([c.name for c in unrun])}" if unrun else ""
+        return Finding("pass", f"{len(clauses) - len(unrun)} clauses on {record.card} in {record.name}{aside}")
+    return finding
+
+
+def check(needed: Sequence[str], content: Content, records: Mapping[str, bytes]) -> Outcome:
+    admitted, ignored = [], {}
+    for name, data in records.items():
+        try:
+            admitted.append(_admit(name, data, content))
+        except BadInput as error:
+            ignored[name] = str(error)
+    return Outcome({gate: _finding(gate, admitted) for gate in needed}, ignored)
