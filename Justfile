@@ -1,0 +1,45 @@
+# Run these with `just`, or with `tools/just` if you have none. tools/run makes .venv when one is needed.
+# Keep each recipe to one line of sh: offline, tools/just runs that line itself.
+
+set positional-arguments
+
+export TAPGATE_ROOT := justfile_directory()
+
+[private]
+default:
+    @tools/just --list --unsorted
+
+# Run the gates: on the card if there is one, else in Triton's interpreter
+[no-cd, no-exit-message]
+gate *args:
+    @"$TAPGATE_ROOT/tools/run" tapgate gate "$@"
+
+# Run the gates on a card; exit 69 without one
+[no-cd, no-exit-message]
+gate-gpu-qwen35moe-mtp *args:
+    @"$TAPGATE_ROOT/tools/run" tapgate gate --demand-card "$@"
+
+# Run the gates of a *.gates.toml list as pytest items, one worker to a card
+[no-cd, no-exit-message]
+gate-cards *args:
+    @"$TAPGATE_ROOT/tools/run" pytest -p tapgate.tools.cards.plugin --demand-card -n auto "$@"
+
+# Dump llama.cpp's taps and install them as a reference set
+[no-cd, no-exit-message]
+dump-refset *args:
+    @"$TAPGATE_ROOT/tools/run" --with dump tapgate dump "$@"
+
+# Run any tapgate command
+[no-cd, no-exit-message]
+tapgate *args:
+    @"$TAPGATE_ROOT/tools/run" tapgate "$@"
+
+# Run the tests; those that need a card are skipped without one
+[no-exit-message]
+test *args:
+    @cd "$TAPGATE_ROOT" && tools/run --with test pytest -n auto --maxprocesses 4 --dist loadfile "$@"
+
+# Check style and types
+[no-exit-message]
+lint:
+    @cd "$TAPGATE_ROOT" && tools/run --with lint sh -c 'ruff check . && ruff format --check . && mypy'
