@@ -37,6 +37,8 @@ def open_arrays(path: Path) -> Arrays:
             return {name: partial(_from_safetensors, path, name, opened.get_tensor) for name in opened.keys()}  # noqa: SIM118
         if start.startswith(b"PK"):
             archive = np.load(path)  # closes when its last reader goes
+            if any(name.endswith("/data.pkl") for name in archive.files):
+                raise TapSetError(f"{path} was written by torch.save: use safetensors.torch.save_file")
             return {name: partial(_from_numpy, path, name, partial(archive.get, name)) for name in archive.files}
     except OSError as error:
         raise TapSetError(f"cannot read {path}: {error.strerror or error}") from None

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,7 +13,6 @@ from pathlib import Path
 
 from tapgate.refsets import manifest
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.jsonfile import read_object
 from tapgate.refsets.verify import verify_set
 from tapgate.refsets.writer import DATA_FILE
 
@@ -80,10 +80,13 @@ def _holds_set(place: Path) -> bool:
 
 def _listed(folder: Path) -> set[str] | None:
     """The files that the folder's manifest lists. None if it has no manifest that reads as a set's."""
-    with suppress(TapSetError):
-        document = read_object(folder / manifest.NAME) if (folder / manifest.NAME).is_file() else {}
-        if document.get("format") == manifest.FORMAT and isinstance(document.get("files"), dict):
-            return set(document["files"])
+    path = folder / manifest.NAME
+    try:  # a failure to read is no answer, and is raised
+        document = json.loads(path.read_bytes()) if path.is_file() else None
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(document, dict) and document.get("format") == manifest.FORMAT:
+        return set(files) if isinstance(files := document.get("files"), dict) else None
     return None
 
 
@@ -149,11 +152,11 @@ def _swap(staging: Path, place: Path, occupied: bool) -> None:
     elif not _exchange(staging, place):
         # Two renames would leave a moment with no set. Data files are named by content, so the new ones can join the
         # old, and one rename of the manifest then turns the folder from the old set into the new.
-        for name in os.listdir(staging):
-            if name != manifest.NAME:
-                os.rename(staging / name, place / name)
+        new = set(os.listdir(staging))
+        stale = _own_files(place) - new
+        for name in new - {manifest.NAME}:
+            os.rename(staging / name, place / name)
         _sync(place)
-        stale = _own_files(place) - {manifest.NAME} - (_listed(staging) or set())
         os.rename(staging / manifest.NAME, place / manifest.NAME)
         _sync(place)
         for name in stale:

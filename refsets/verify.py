@@ -56,7 +56,7 @@ def locate(folder: Path, name: str) -> Path:
     path = folder / name
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
         raise TapSetError(f"{folder} names a file outside its folder: {name!r} is a link that leads out of it")
-    if not path.exists():
+    if not os.path.exists(path):
         raise TapSetError(f"{folder} is incomplete: {name!r} is missing")
     return path
 
