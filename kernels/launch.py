@@ -12,6 +12,10 @@ import torch
 import triton
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0") == "1"
+if INTERPRETED:
+    from tapgate.kernels.interpreter import quicken
+
+    quicken()
 
 
 def inline(function: Callable[..., Any]) -> Any:

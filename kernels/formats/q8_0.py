@@ -22,7 +22,7 @@ def decode_q8_0(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.con
     weights: Weights = ()
     for p in tl.static_range(8):
         biased = biased_byte(low if p < 4 else high, p % 4)
-        if ON_CARD:  # exact in one step only with a true fused multiply-add, which the interpreter lacks
+        if ON_CARD:  # exact in one step only with a true fused multiply-add, which older interpreters lack
             weights += (tl.fma(biased, scale, scale * -(BYTE_BIAS + 128)),)
         else:
             weights += ((biased - (BYTE_BIAS + 128)) * scale,)
