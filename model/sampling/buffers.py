@@ -28,13 +28,12 @@ def sampler_buffers(vocab: int, ctx: int, slots: int, rows: int) -> list[Buffer]
 
 def sampling_buffers(spec: Spec, setup: "Setup") -> list[Buffer]:
     """The sampler's buffers and the decoder's."""
-    slots, rows = setup.slots, setup.depth + 1
+    slots = setup.slots
     return [
-        *sampler_buffers(spec.vocab, setup.ctx, slots, slots * rows),
+        *sampler_buffers(spec.vocab, setup.ctx, slots, slots * (setup.depth + 1)),
         Buffer("decoder.opening", "scratch", "int32", (2, 4)),
         Buffer("decoder.ends", "scratch", "int32", (slots,)),
         Buffer("decoder.stops", "scratch", "int32", (slots, MAX_STOPS)),
         Buffer("decoder.script", "scratch", "int32", (slots, setup.ctx + 1)),
         Buffer("decoder.keep", "scratch", "int32", (slots,)),
-        Buffer("decoder.report", "scratch", "int32", (slots, 1 + 2 * rows)),
     ]

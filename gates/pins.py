@@ -1,0 +1,52 @@
+"""The constants that decide verdicts."""
+
+# PIN(2026-12-25): a penalised logit takes an approximate division (4 roundoffs), three settings held in float32, and
+# three more operations, each within one roundoff of the sum of its terms' sizes.
+PENALTY_ROUNDINGS = 10
+
+# PIN(2026-12-25): top-p and min-p may cut this far from their settings, as a share. A float32 sum of 80 steps over
+# approximate exponentials, whose error grows with the gap, is within 160 roundoffs.
+FILTER_SLACK = 1e-5
+
+# PIN(2026-12-25): a drawn token may trail the reference's by this much. Both racers are under 25 in size, and the
+# noise's 1 - u loses up to 32 roundoffs, so each is within 2e-5.
+DRAW_SLACK = 4e-5
+
+# PIN(2026-12-25): draws in each test of the sampler's distribution; eight times this on a card. Looser: smaller.
+SAMPLING_DRAWS = 8192
+
+# PIN(2026-12-25): the chance that those tests fail a correct sampler at some seed. Looser: smaller.
+SAMPLING_FALSE_ALARM = 1e-6
+
+# PIN(2026-12-25): a band is this many estimated standard deviations of a row's rounding error. A one-wide tap with
+# exactly that Gaussian error leaves it once in 5e8 rows; the estimates are upper ones, and wider rows stray less.
+SIGMAS = 6.0
+
+# PIN(2026-12-25): an error is carried through a curved op by its secant over this many deviations, not by its slope,
+# which is near zero on the flat side of a sigmoid however uncertain the input.
+SECANT_SIGMAS = 3.0
+
+# PIN(2026-12-25): deviation, in f32 units, of exp, log, sin, rsqrt and division. A card's fast ones err by up to 2 ulp,
+# and its log and sin by up to 6 units absolute.
+FUNCTION_UNITS = 2.0
+
+# PIN(2026-12-25): variance that each term adds to an f32 sum, in squared units of the products' norm and of the result.
+# One serial loop, the worst order in use, adds about 1/11 of the first and 1/16 of the second.
+SUM_GROWTH = 1 / 16
+
+# PIN(2026-12-25): the same for a norm. Its serial sum of squares adds about 1/16, and the root halves the deviation.
+NORM_GROWTH = 1 / 64
+
+# PIN(2026-12-25): the same in f16 units, for ggml's sums in f16. Tensor cores round once in 16 terms; its CPU flash
+# attention rounds at every term, and stays inside at under half the band.
+HALF_SUM_GROWTH = 1 / 64
+
+# PIN(2026-12-25): bias that each term adds to a tensor core's f32 sum, in units: it truncates once in 16 terms.
+TRUNCATION_GROWTH = 1 / 16
+
+# PIN(2026-12-25): where routing is not tapped and is nearly tied, the outputs of the experts in doubt count as
+# deviations of this share of their size. The band then holds three times the swap.
+ROUTING_SWAP_SHARE = 0.5
+
+# PIN(2026-12-25): the share by which a plan may exceed the measured peak, or an item its measurement, besides rounding.
+PLAN_EXCESS = 0.03

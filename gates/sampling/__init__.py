@@ -1,0 +1,1 @@
+"""The sampling gate: the sampler is right, and the draft leaves its output unchanged."""

@@ -1,0 +1,127 @@
+"""`tapgate gate sampling`."""
+
+from collections.abc import Sequence
+
+from tapgate.gates.request import Request
+from tapgate.gates.sampling import alone, decoding, reference
+from tapgate.gates.sampling.decoding import Case, Rows
+from tapgate.gates.sampling.reference import Draw
+from tapgate.gates.schedule.watched import Watched, corpus, load
+from tapgate.gates.verdict import Clause, Failure, GateResult
+from tapgate.model.decoder import NotFinite
+from tapgate.model.depth import DEFAULT_DEPTH, choose_depth
+from tapgate.model.generation import Generation
+from tapgate.model.plan import Setup
+from tapgate.model.sampling.settings import Sampling, resolve
+
+DRAFTS = "drafts_are_made_under_the_model_cards_settings"
+SAME_TOKENS = "seed_gives_the_same_tokens_with_the_draft"
+VERIFIED = "verified_rows_match_the_reference"
+PROPOSED = "proposals_share_the_trunks_settings_and_noise"
+
+# As a user of the released files has them: three from the file, filled in without a flag, and one from the card.
+CARD_FILE = {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
+CARD_FLAGS = {"presence_penalty": 1.5}
+# Hot enough that a draw is rarely the best token, with a window so short that tokens leave it within a pass.
+HOT = Sampling(30.0, top_k=50, repeat_penalty=1.3, frequency_penalty=0.4, presence_penalty=0.6, repeat_last_n=3)
+NO_TOP_K = Sampling(0.8, top_p=0.97, min_p=0.001, frequency_penalty=0.5, repeat_last_n=-1)
+PENALISED_GREEDY = Sampling(repeat_penalty=1.5, presence_penalty=0.5, repeat_last_n=8)
+
+
+def cases_for(request: Request) -> list[Case]:
+    """The model card's case comes first."""
+    text = corpus(request.model, 40)
+    cases = [Case("model card", text[:6], resolve(CARD_FLAGS, CARD_FILE).sampling), Case("hot", text[2:7], HOT)]
+    if request.device.is_card:
+        cases += [Case("no top-k", text, NO_TOP_K), Case("penalised greedy", text[:20], PENALISED_GREEDY)]
+    return [case.reseeded(request.seed + i) for i, case in enumerate(cases)]
+
+
+def run(request: Request) -> GateResult:
+    card, spec = request.device.is_card, request.model.spec
+    depth, draft_off = choose_depth(request.model, request.depth, DEFAULT_DEPTH if card else 2)
+    request.progress("sampling: the sampler alone")
+    clauses = [
+        alone.filters_match_the_reference(request.device, spec.vocab, request.seed),
+        alone.draws_follow_the_distribution(request.device, request.seed),
+    ]
+    request.progress("sampling: texts with the draft off and on")
+    result = decode_cases(request, cases_for(request), depth, 24 if card else depth + 4)
+    if draft_off:
+        skipped = (DRAFTS, SAME_TOKENS, PROPOSED)
+        reason = f"the draft is off, because {draft_off}"
+        result.clauses = [Clause.not_run(c.name, reason) if c.name in skipped else c for c in result.clauses]
+    result.clauses = clauses + result.clauses
+    return result
+
+
+def decode_cases(request: Request, cases: Sequence[Case], depth: int, count: int) -> GateResult:
+    """Each case gives `count` tokens three times: plain, drafted as `generate` does it, and with scripted passes."""
+    ctx = max(len(case.prompt) for case in cases) + count + depth
+    setup = Setup(ctx=ctx, slots=request.parallel or 2, depth=depth)
+    rows = Rows()
+    with load(request, setup) as decoder:
+        try:
+            plain, drafted, scripted = _decode(decoder, cases, count, rows)
+        except NotFinite as error:
+            failure = Failure(f"{error}; look at the taps and schedule gates")
+            return GateResult("sampling", [Clause.judged(VERIFIED, 1, "no rows to compare", failure)])
+    clauses = [
+        _drafts_are_made(cases, drafted),
+        _same_tokens([*cases, *cases], plain + plain, drafted + scripted),
+        _rows_match(VERIFIED, rows.trunk, "rows of the trunk, rejected ones too"),
+        _rows_match(PROPOSED, rows.draft, "rows of the draft"),
+    ]
+    drafts = [
+        {"settings": case.name, "drafted": text.drafted, "accepted": text.accepted}
+        for case, text in zip(cases, drafted, strict=True)
+    ]
+    return GateResult("sampling", clauses, data={"drafts": drafts})
+
+
+def _decode(
+    decoder: Watched, cases: Sequence[Case], count: int, rows: Rows
+) -> tuple[list[Generation], list[Generation], list[Generation]]:
+    setup = decoder.engine.setup
+    plain: list[Generation] = []
+    drafted: list[Generation] = []
+    scripted: list[Generation] = []
+    for first in range(0, len(cases), setup.slots):
+        group = cases[first : first + setup.slots]
+        plain += decoding.as_generate_runs(decoder, group, count, rows, 0)
+        drafted += decoding.as_generate_runs(decoder, group, count, rows, setup.depth) if setup.depth else plain[first:]
+        scripted += decoding.inspected(decoder, group, plain[first:], rows)
+    return plain, drafted, scripted
+
+
+def _drafts_are_made(cases: Sequence[Case], texts: Sequence[Generation]) -> Clause:
+    """Every pass that could use a proposal must make one. Acceptance is the file's affair, and is only reported."""
+    failure = None
+    for case, text in zip(cases, texts, strict=True):
+        drafted_passes = sum(text.drafted_by_depth[:1])
+        if drafted_passes < max(text.passes - 1, 1):
+            message = (
+                f"{case.name}: {drafted_passes} of {text.passes} passes were drafted; look at what turns the draft off"
+            )
+            failure = failure or Failure(message)
+    detail = "; ".join(f"{c.name}: {t.accepted} of {t.drafted} accepted" for c, t in zip(cases, texts, strict=True))
+    return Clause.judged(DRAFTS, len(texts), detail, failure)
+
+
+def _same_tokens(cases: Sequence[Case], plain: Sequence[Generation], drafted: Sequence[Generation]) -> Clause:
+    """Equal tokens for a seed make the distributions equal, with no test's error."""
+    failure = None
+    for case, off, on in zip(cases, plain, drafted, strict=True):
+        if on.tokens != off.tokens:
+            at = next(i for i in range(len(off.tokens) + 1) if on.tokens[i : i + 1] != off.tokens[i : i + 1])
+            failure = failure or Failure(
+                f"{case.name}, seed {case.sampling.seed}: from token {at} the draft gives {on.tokens[at : at + 4]}, "
+                f"and plain decode {off.tokens[at : at + 4]}"
+            )
+    tokens = sum(len(text.tokens) for text in drafted)
+    return Clause.judged(SAME_TOKENS, tokens, f"{tokens} tokens, with the draft's own and scripted proposals", failure)
+
+
+def _rows_match(name: str, rows: Sequence[tuple[str, Draw]], what: str) -> Clause:
+    failure = next(filter(None, (reference.check(draw, where) for where, draw in rows)), None)
+    return Clause.judged(name, len(rows), f"{len(rows)} {what}: penalties, tokens kept and token drawn", failure)

@@ -1,0 +1,1 @@
+"""The schedule gate: speculation and batching change nothing but speed."""
