@@ -26,6 +26,7 @@ PROMPT = '''def read_lines(path, encoding="utf-8"):
     """Return the lines of a file, without their endings."""
     with open(path, encoding=encoding) as file:
         for line in'''
+PROMPT_TOKENS = 32  # a row of 35B-A3B's taps takes about 15 MB
 
 
 @click.command("dump")
@@ -79,6 +80,8 @@ def command(
         raise BadInput("--names and --pairing shifted describe the taps given with --like")
     else:
         prompt = read_prompt(model, texts, files, token_lists, default=PROMPT)
+        if not (texts or files or token_lists):
+            prompt = prompt[:PROMPT_TOKENS]
         check_prompt(prompt, spec.vocab, ctx or spec.context)
         script = Greedy(prompt, spec.has_draft, chunk)
     if (end := max(step.start + step.rows for step in script.steps)) > (ctx or spec.context):
