@@ -127,13 +127,14 @@ def write_fused(source, path):
         if not key.startswith(("GGUF.", "general.architecture")):
             inner = field.types[1] if field.types[0] == GGUFValueType.ARRAY else None
             writer.add_key_value(key, field.contents(), field.types[0], inner)
+    types = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
     for whole, parts in (("attn_qkv", "attn_q attn_k attn_v"), ("ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps")):
         for layer in range(3):
             if pieces := [tensors.pop(n) for part in parts.split() if (n := f"blk.{layer}.{part}.weight") in tensors]:
                 tensors[f"blk.{layer}.{whole}.weight"] = np.concatenate(pieces, -2)
     for name, data in tensors.items():
-        writer.add_tensor(name, data)
+        writer.add_tensor(name, data, raw_dtype=types.get(name))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
