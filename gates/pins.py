@@ -50,3 +50,17 @@ ROUTING_SWAP_SHARE = 0.5
 
 # PIN(2026-12-25): the share by which a plan may exceed the measured peak, or an item its measurement, besides rounding.
 PLAN_EXCESS = 0.03
+
+# PIN(2026-12-25): a converter's f32 exp is within one ulp of the true value, and rounding ours costs up to one more.
+WEIGHTS_EXP_ULPS = 2
+
+# PIN(2026-12-25): RMS error of one quantized row, in code steps. Rounding to nearest costs at most half a step, but an
+# importance matrix lets the quantizer clip: ggml reached 1.2 steps on outlier columns under very uneven importance.
+WEIGHTS_ROW_STEPS = 2.0
+
+# PIN(2026-12-25): the same over 32 rows, where clipping averages out: twice the worst case of rounding to nearest.
+WEIGHTS_GROUP_STEPS = 1.0
+
+# PIN(2026-12-25): and as a share of those rows' size. Zeros score 1 and unrelated rows about 1.4; ggml's IQ2_XXS
+# reached 0.88 on outlier columns under very uneven importance.
+WEIGHTS_GROUP_SHARE = 0.95

@@ -23,17 +23,22 @@ class Device:
 INTERPRETER = Device("cpu", "CPU (Triton interpreter)")
 
 
-def find_device(wanted: str = "auto") -> Device:
-    """Resolve a `--device` value without touching Triton."""
+def card_index(wanted: str) -> int | None:
+    """The card that a `--device` value names, or None for the CPU."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", wanted)
     if not match:
         raise BadInput(f"unknown device {wanted!r}: use auto, cpu, cuda or cuda:N")
-    if wanted == "cpu":
+    return None if wanted == "cpu" else int(match[1] or 0)
+
+
+def find_device(wanted: str = "auto") -> Device:
+    """Resolve a `--device` value without touching Triton."""
+    index = card_index(wanted)
+    if index is None:
         return INTERPRETER
     import torch
 
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    index = int(match[1] or 0)
     if index < cards:
         return Device(f"cuda:{index}", torch.cuda.get_device_name(index))
     if wanted == "auto":

@@ -17,6 +17,10 @@ LATE_CONTEXT_BYTES = 256 * MIB  # kernels and instantiated graphs, which come af
 CONTEXT_BYTES = 512 * MIB + LATE_CONTEXT_BYTES
 
 
+class Outgrown(BadInput):
+    """The card ran out of memory, or the process out of its room."""
+
+
 @dataclass(frozen=True)
 class Card:
     """A card as the driver lists it."""
@@ -108,6 +112,6 @@ def held_to(room: int | None, device: Device) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         limit = "the card's free memory" if room is None else f"the room of {format_size(room)}"
-        raise BadInput(f"the run outgrew {limit}: {str(error).split('. GPU ')[0]}") from error
+        raise Outgrown(f"the run outgrew {limit}: {str(error).split('. GPU ')[0]}") from error
     finally:
         torch.cuda.set_per_process_memory_fraction(before, index)

@@ -1,0 +1,45 @@
+"""Bands: the rooms in which one slot runs and two do not."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tapgate.model import placement
+from tapgate.model.file import ModelFile
+from tapgate.model.placement import Limits
+from tapgate.model.plan import Setup
+
+
+@dataclass(frozen=True)
+class Band:
+    """From the one-slot floor to the two-slot floor, both at `setup`'s context."""
+
+    side: Literal["card", "host"]
+    setup: Setup  # with one slot
+    low: int
+    high: int
+    card_room: int | None = None  # fixed, for a host band
+
+    @property
+    def midpoint(self) -> int:
+        return (self.low + self.high) // 2
+
+    @property
+    def title(self) -> str:
+        return f"{self.side}, context {self.setup.ctx:,}"
+
+    def limits(self, room: int) -> Limits:
+        """The flags that give this side `room`."""
+        return Limits(room) if self.side == "card" else Limits(self.card_room, room)
+
+
+def card_band(model: ModelFile, setup: Setup) -> Band:
+    one, two = replace(setup, slots=1), replace(setup, slots=2)
+    return Band("card", one, placement.card_floor(model, one), placement.card_floor(model, two))
+
+
+def host_band(model: ModelFile, setup: Setup) -> Band:
+    """Taken at the least card room in which two slots run, and one slot keeps a block's experts on the card."""
+    one, two = replace(setup, slots=1), replace(setup, slots=2)
+    all_but_one = placement.expert_blocks(model, setup) - 1
+    room = max(placement.card_floor(model, one, all_but_one), placement.card_floor(model, two))
+    return Band("host", one, placement.host_floor(model, one, room), placement.host_floor(model, two, room), room)

@@ -1,0 +1,113 @@
+"""`tapgate gate placement`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tapgate.gates.placement import floors, memory
+from tapgate.gates.placement.bands import Band, card_band, host_band
+from tapgate.gates.placement.runs import Run, measured_run
+from tapgate.gates.request import Request
+from tapgate.gates.verdict import Clause, GateResult
+from tapgate.model import placement
+from tapgate.model.depth import choose_depth
+from tapgate.model.errors import BadInput
+from tapgate.model.placement import LEAST_CHUNK, Limits, Placement, UnderFloor
+from tapgate.model.plan import Setup
+from tapgate.model.rooms import Outgrown
+from tapgate.model.sizes import format_size
+
+CARD_SETUP, INTERPRETER_SETUP = Setup(depth=2, chunk=LEAST_CHUNK), Setup(ctx=32, depth=1, chunk=4)
+BANDS: dict[str, Callable[..., Band]] = {"card": card_band, "host": host_band}
+
+
+def run(request: Request) -> GateResult:
+    model, device, setup = request.model, request.device, run_setup(request)
+    runs = Runs(request)
+    runs.of(_on_this_machine(request, setup))
+    clauses, drawn = [], []
+    for side, band_of in BANDS.items():
+        if side == "host" and not model.spec.experts:
+            clauses.append(Clause.not_run("host_band_is_not_empty", "a dense model has no experts to offload"))
+            continue
+        bands = [band_of(model, replace(setup, ctx=ctx)) for ctx in sorted({1, setup.ctx, 4096, model.spec.context})]
+        tried = next(band for band in bands if band.setup.ctx == setup.ctx)
+        clauses += [
+            floors.band_is_not_empty(side, bands),
+            runs.one_slot_runs(f"{side}_floor_runs", tried, tried.low),
+            floors.byte_under_floor_is_refused(model, side, bands),
+            midpoint := runs.one_slot_runs(f"{side}_midpoint_runs_one_slot", tried, tried.midpoint),
+            floors.midpoint_refuses_two_slots(model, side, bands),
+        ]
+        ran = tried if midpoint.verdict != "not_run" else None
+        drawn += [
+            {"title": b.title, "low": b.low, "high": b.high, "midpoint": b.midpoint if b is ran else None}
+            for b in bands
+        ]
+    done = list(runs.done.values())
+    clauses.append(memory.plan_covers_peak(done, device, list(runs.failed.values())))
+    clauses += [memory.plan_is_tight(done, device), memory.plan_matches_each_item(done, device)]
+    if model.spec.experts:
+        clauses.append(memory.offload_keeps_bits(done))
+    clauses.append(floors.floors_never_fall(model, setup, placement.card_floor(model, setup, 0)))
+
+    items = [item for run in done[:1] for item in memory.items(run, device)]
+    data = {"bands": drawn, "items": [{"item": i.name, "planned": i.planned, "measured": i.measured} for i in items]}
+    on_cpu = "on the CPU the peak is that of torch's CPU allocator, for the card's share and the host's together"
+    return GateResult("placement", clauses, [] if device.is_card else [on_cpu], data)
+
+
+def run_setup(request: Request) -> Setup:
+    """One slot, and a chunk that placement never shortens, so that all runs cut the prompt alike."""
+    setup = CARD_SETUP if request.device.is_card else INTERPRETER_SETUP
+    return replace(
+        setup, ctx=request.ctx or setup.ctx, depth=choose_depth(request.model, request.depth, setup.depth)[0]
+    )
+
+
+def _on_this_machine(request: Request, setup: Setup) -> Placement:
+    """The user's own placement. By default it has two slots, if they fit, to show what each one is charged."""
+    limits = Limits.of(request)
+    try:
+        return placement.place(request.model, replace(setup, slots=request.parallel or 2), limits, request.device)
+    except UnderFloor:
+        if request.parallel:
+            raise
+        return placement.place(request.model, setup, limits, request.device)
+
+
+class Runs:
+    """Runs by placement. Each is held to its plan's own need, so it stands for every room that gives that placement."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.done: dict[Setup, Run] = {}
+        self.failed: dict[Setup, str] = {}
+
+    def of(self, placed: Placement) -> Run | None:
+        if placed.setup not in self.done and placed.setup not in self.failed:
+            try:
+                self.done[placed.setup] = measured_run(self.request, placed)
+            except Outgrown as error:
+                self.failed[placed.setup] = str(error)
+        return self.done.get(placed.setup)
+
+    def one_slot_runs(self, name: str, band: Band, room: int) -> Clause:
+        """One slot loads and decodes within `room` on the band's side."""
+        request, limits = self.request, band.limits(room)
+        try:
+            placed = placement.fit(request.model, band.setup, limits)
+        except UnderFloor as refusal:
+            return floors.judged(name, 1, "refused", [str(refusal)])
+        try:
+            own = Limits(request.room, request.host_room, placed.setup.n_cpu_moe)
+            placement.place(request.model, placed.setup, own, request.device)
+        except BadInput as refusal:
+            return Clause.not_run(name, f"this machine has too little memory: {str(refusal).partition('. What')[0]}")
+        run = self.of(placed)
+        assert limits.room is not None
+        fault = (
+            memory.outgrown(run, limits.room, limits.host_room, request.device) if run else self.failed[placed.setup]
+        )
+        detail = f"{format_size(room)}, with --n-cpu-moe {placed.setup.n_cpu_moe}"
+        at_room = f" at a card room of {format_size(limits.room)}" if band.side == "host" else ""
+        return floors.judged(name, 1, detail + at_room, [fault] if fault else [])

@@ -1,0 +1,120 @@
+"""Clauses on what runs really took."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tapgate.gates import pins
+from tapgate.gates.placement.runs import Run
+from tapgate.gates.verdict import Clause, Failure
+from tapgate.model.buffers import ITEMS
+from tapgate.model.device import Device
+from tapgate.model.placement import GRAPH_BYTES
+from tapgate.model.plan import ALIGNMENT
+from tapgate.model.sizes import exact_size, format_size
+
+
+@dataclass(frozen=True)
+class Item:
+    """One line of a run's plan beside its measurement."""
+
+    name: str
+    run: str
+    planned: int
+    measured: int
+    rounding: int  # the padding between buffers, and the graphs' allowance
+
+    def missing(self, allowed: int) -> Failure | None:
+        if self.measured <= self.planned + allowed:
+            return None
+        return self._failure("leaves out", self.measured - self.planned, allowed)
+
+    def excess(self) -> Failure | None:
+        allowed = int(pins.PLAN_EXCESS * self.measured) + self.rounding
+        if self.planned <= self.measured + allowed:
+            return None
+        return self._failure("overstates", self.planned - self.measured, allowed)
+
+    def _failure(self, verb: str, error: int, allowed: int) -> Failure:
+        message = (
+            f"the plan {verb} {format_size(error)} of {self.name} for {self.run}: "
+            f"planned {exact_size(self.planned)}, measured {exact_size(self.measured)}"
+        )
+        return Failure(message, error=error, band=allowed or None)
+
+
+def _rounding(run: Run) -> int:
+    return ALIGNMENT * len(run.placed.plan.buffers) + GRAPH_BYTES
+
+
+def total(run: Run, device: Device) -> Item:
+    """On the CPU one allocator serves the card's share and the host's, so they are judged as a sum."""
+    plan = run.placed.plan
+    planned = plan.card_bytes + GRAPH_BYTES + (0 if device.is_card else plan.host_bytes)
+    return Item("the peak", run.title, planned, run.peak.requested, _rounding(run))
+
+
+def items(run: Run, device: Device) -> list[Item]:
+    """Scratch, with the graphs, is measured as what the other items leave of the peak."""
+    card, host = run.placed.plan.items(), run.placed.plan.items(host=True)
+    if not device.is_card:
+        card, host = {item: card[item] + host[item] for item in ITEMS}, dict.fromkeys(ITEMS, 0)
+    card["scratch"] += GRAPH_BYTES
+    held = run.held.copy()
+    held["scratch", False] = run.peak.requested - sum(size for (_, off_card), size in held.items() if not off_card)
+    return [
+        Item(item + " on the host" * on_host, run.title, planned[item], held[item, on_host], _rounding(run))
+        for on_host, planned in ((False, card), (True, host))
+        for item in ITEMS
+        if planned[item] or held[item, on_host]
+    ]
+
+
+def _worst(failures: Sequence[Failure | None]) -> Failure | None:
+    return max(filter(None, failures), key=lambda failure: failure.error or 0, default=None)
+
+
+def plan_covers_peak(runs: Sequence[Run], device: Device, stopped: Sequence[str] = ()) -> Clause:
+    """`stopped` holds the errors of runs that outgrew their plan on a card."""
+    totals = [total(run, device) for run in runs]
+    detail = "; ".join(f"{format_size(item.measured)} of {format_size(item.planned)}" for item in totals)
+    failure = Failure(stopped[0]) if stopped else _worst([item.missing(0) for item in totals])
+    return Clause.judged("plan_covers_peak", len(totals), detail, failure)
+
+
+def plan_is_tight(runs: Sequence[Run], device: Device) -> Clause:
+    totals = [total(run, device) for run in runs]
+    excess = max((item.planned / max(item.measured, 1) - 1 for item in totals), default=0)
+    detail = f"the plan is at most {excess:.2%} over the peak; {pins.PLAN_EXCESS:.0%} is allowed"
+    return Clause.judged("plan_is_tight", len(totals), detail, _worst([item.excess() for item in totals]))
+
+
+def plan_matches_each_item(runs: Sequence[Run], device: Device) -> Clause:
+    """A wrong item throws scratch, the remainder, off as well, so the other items are named first."""
+    found = [item for run in runs for item in items(run, device)]
+    failures = {item: item.missing(item.rounding) or item.excess() for item in found}
+    named = _worst([failure for item, failure in failures.items() if item.name != "scratch"])
+    detail = f"{len(found)} items in {len(runs)} runs"
+    return Clause.judged("plan_matches_each_item", len(found), detail, named or _worst(list(failures.values())))
+
+
+def outgrown(run: Run, room: int, host_room: int | None, device: Device) -> str | None:
+    """How a run outgrew its rooms, if it did."""
+    host = sum(size for (_, off_card), size in run.held.items() if off_card)
+    if not device.is_card:
+        host = run.placed.plan.host_bytes
+    card = run.peak.reserved - (0 if device.is_card else host)
+    for side, used, limit in (("card", card, room), ("host", host, host_room)):
+        if limit is not None and used > limit:
+            return f"{run.title} took {exact_size(used)} of a {side} room of {exact_size(limit)}"
+    return None
+
+
+def offload_keeps_bits(runs: Sequence[Run]) -> Clause:
+    name, counts = "offload_keeps_bits", sorted({run.placed.setup.n_cpu_moe for run in runs})
+    if len(counts) < 2:
+        return Clause.not_run(name, "this machine ran fewer than two placements of the experts")
+    base = min(runs, key=lambda run: run.placed.setup.n_cpu_moe)
+    differing = next((run for run in runs if run.outputs != base.outputs), None)
+    failure = Failure(f"the logits of {differing.title} differ from those of {base.title}") if differing else None
+    detail = f"{len(base.outputs)} rows of logits, with --n-cpu-moe {', '.join(map(str, counts))}"
+    return Clause.judged(name, len(base.outputs), detail, failure)
