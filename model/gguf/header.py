@@ -173,14 +173,20 @@ def _map(path: Path) -> mmap.mmap:
         raise BadInput((error.strerror or str(error)).lower()) from None
 
 
-def _not_gguf(start: bytes) -> str:
-    if b"git-lfs" in start.replace(b"\0", b"")[:64]:
+def not_a_download(start: bytes) -> str | None:
+    """What a file that begins with `start` is, if it is something that a failed download leaves."""
+    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
+    if text.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the model: run `git lfs pull`, or download the file itself"
+    if text.startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "a web page, not the model: the download saved the page in its place"
+    return None
+
+
+def _not_gguf(start: bytes) -> str:
     if start[8:9] == b"{":
         return "a safetensors file, not GGUF: convert the checkpoint with llama.cpp's convert_hf_to_gguf.py"
-    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
-        return "a web page, not a GGUF file: the download saved the page instead of the model"
-    return f"not a GGUF file: it starts with {start[:4]!r}"
+    return not_a_download(start) or f"not a GGUF file: it starts with {start[:4]!r}"
 
 
 def _check_extents(entries: dict[str, Entry], size: int) -> None:

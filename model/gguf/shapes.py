@@ -5,6 +5,15 @@ from tapgate.model.spec import Spec
 Shapes = dict[str, tuple[int, ...]]
 
 
+def split_name(name: str) -> tuple[int | None, str]:
+    """`blk.3.attn_q.weight` is `(3, "attn_q")`, and `output.weight` is `(None, "output")`."""
+    stem = name.removesuffix(".weight").removesuffix(".bias")
+    if not stem.startswith("blk."):
+        return None, stem
+    _, layer, role = stem.split(".", 2)
+    return int(layer), role
+
+
 def _delta(spec: Spec) -> Shapes:
     values = spec.value_heads * spec.delta_dim
     return {

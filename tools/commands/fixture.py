@@ -1,10 +1,13 @@
 """`tapgate fixture`: write a seeded model with a released model's shapes and types."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
+from rich.console import Console
+from rich.progress import Progress
 
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
@@ -77,9 +80,10 @@ def command(
     recipe = replace(
         base, spec=_spec(base.spec, yarn, no_mtp, sizes), types=_types(types), outliers=outliers, seed=seed
     )
-    total, stderr = sum(tensor_bytes(recipe).values()), click.get_text_stream("stderr")
-    with click.progressbar(length=total, file=stderr, hidden=not stderr.isatty()) as bar:
-        write_fixture(out, recipe, replace=overwrite, advance=bar.update)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("writing", total=sum(tensor_bytes(recipe).values()))
+        write_fixture(out, recipe, replace=overwrite, advance=partial(progress.advance, task))
     tensors, nbytes, identity = len(recipe.shapes), out.stat().st_size, open_model(out).identity()
     if as_json:
         print_json({"path": out, "tensors": tensors, "bytes": nbytes, "identity": identity})
