@@ -5,6 +5,7 @@ packages if torch is among them. If that cannot be done (no network), a Python t
 """
 
 import fcntl
+import operator
 import os
 import re
 import shutil
@@ -22,6 +23,7 @@ VENV_PYTHON = str(VENV / "bin" / "python")
 TESTED_TORCH = "torch==2.13.0"  # for a machine that has none
 JUST = "rust-just>=1.14"
 MODULES = {"tapgate": "tapgate.tools", "pytest": "pytest", "mypy": "mypy", "ruff": "ruff"}
+COMPARISONS = {">=": operator.ge, "==": operator.eq, "<": operator.lt}
 ABSENT = 69
 
 
@@ -47,13 +49,13 @@ def _release(version: str) -> list[int]:
 
 
 def is_met(requirement: str) -> bool:
-    """Whether this Python has `name`, `name>=version` or `name==version`."""
-    name, *bound = re.split(r"(>=|==)", requirement)
+    """Whether this Python has a package, such as `name` or `name>=1.2,<2`."""
     try:
-        installed = _release(metadata.version(name))
+        installed = _release(metadata.version(re.split(r"[<>=]", requirement)[0]))
     except metadata.PackageNotFoundError:
         return False
-    return not bound or (installed >= _release(bound[1]) if bound[0] == ">=" else installed == _release(bound[1]))
+    bounds = re.findall(r"(>=|==|<)([\d.]+)", requirement)
+    return all(COMPARISONS[sign](installed, _release(version)) for sign, version in bounds)
 
 
 def venv_meets(needs: list[str]) -> bool:

@@ -67,8 +67,8 @@ def test_python_with_torch_is_used_when_nothing_can_be_installed(monkeypatch, tm
 
 def test_requirements_are_of_the_forms_that_the_wrapper_reads():
     for requirement in environment.requirements(["dump", "hf", "test", "lint"]):
-        assert re.fullmatch(r"[\w-]+([>=]=[\d.]+)?", requirement)
-    met = [environment.is_met(r) for r in ("torch>=2.9", "torch>=2.100", "torch==2.0.0", "torch", "no-such-thing")]
+        assert re.fullmatch(r"[\w-]+((>=|==|<)[\d.]+,?)*", requirement)
+    met = [environment.is_met(r) for r in ("torch>=2.9", "torch>=2.100", "torch>=1,<2", "torch", "no-such-thing")]
     assert met == [True, False, False, True, False]
 
 

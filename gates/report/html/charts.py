@@ -79,6 +79,12 @@ def lanes(passes: Sequence[Sequence[Mapping[str, Any]]]) -> dict[int, list[Mappi
     return {slot: [parts.get(slot) for parts in by_slot] for slot in sorted({s for parts in by_slot for s in parts})}
 
 
+def pass_tip(index: int, part: Mapping[str, Any]) -> str:
+    kind = f"{part['kind']} with scripted proposals" if part.get("scripted") else part["kind"]
+    where = f" at position {part['position']}" if "position" in part else ""
+    return "; ".join([f"pass {index}: {kind}{where}, kept {part['keep']} of {part['rows']}", *part.get("cases", ())])
+
+
 def margin_width(margin: Any) -> int:
     """A bar's length in per cent: a decade for every tenth."""
     margin = float(margin)
