@@ -99,11 +99,11 @@ def attention_merge_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    row, column = tl.program_id(0), tl.minimum(tl.program_id(1) * SPAN + tl.arange(0, SPAN), HEADS * DIM - 1)
+    row, first = tl.program_id(0), tl.program_id(1) * SPAN
+    column, split = first + tl.arange(0, SPAN), tl.arange(0, SPLITS)[:, None]
     position = tl.minimum(tl.load(positions + row), capacity - 1)
-    split = tl.arange(0, SPLITS)[:, None]
     live = split * _split_rows(position, SPLITS, BLOCK) <= position
-    part = (row * HEADS + column[None, :] // DIM) * SPLITS + split
+    part = (row * HEADS + first // DIM) * SPLITS + split
     top = tl.load(stats + 2 * part, mask=live, other=-float("inf"))
     mass = tl.load(stats + 2 * part + 1, mask=live, other=0.0)
     total = tl.load(sums + part * DIM + column[None, :] % DIM, mask=live, other=0.0)
@@ -128,7 +128,7 @@ def attention_decode(
         KV_HEADS=layer.kv_heads, GROUP=group, GROUP_SPAN=max(pow2(group), 16), **splits,
         num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
-    span = pow2(columns) if INTERPRETED else 32
+    span = layer.dim if INTERPRETED else min(layer.dim, 32)
     launch(
         attention_merge_kernel, (batch.count, cdiv(columns, span)), sums, stats, layer.capacity, batch.positions,
         rows.q_and_gate, rows.q_and_gate.stride(0), rows.output, rows.gated, operand, HEADS=heads, **splits, SPAN=span,

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tapgate.kernels import tiles
 from tapgate.kernels.attention_inputs import AttentionLayer, AttentionRows
-from tapgate.kernels.launch import cdiv, launch
+from tapgate.kernels.launch import capability, cdiv, launch
 from tapgate.kernels.operand import half_scale
 from tapgate.kernels.primitives import await_inputs, bound
 from tapgate.kernels.slots import Batch
@@ -58,9 +58,11 @@ def attention_prefill_kernel(
 def attention_prefill(layer: AttentionLayer, batch: Batch, rows: AttentionRows) -> None:
     """Fills `rows.output`, from a cache that already holds this chunk."""
     heads = rows.q.shape[1] // layer.dim
+    shrink = 1 if capability() in (0, 90) else 2  # other cards have less shared memory
+    query_rows, key_rows = tiles.QUERY_ROWS // shrink, tiles.KEY_ROWS // shrink
     launch(
-        attention_prefill_kernel, (heads, cdiv(batch.count, tiles.QUERY_ROWS)), rows.q, layer.keys, layer.values,
+        attention_prefill_kernel, (heads, cdiv(batch.count, query_rows)), rows.q, layer.keys, layer.values,
         layer.capacity, layer.scale, batch.slots, batch.positions, rows.output, batch.count,
-        HEADS=heads, KV_HEADS=layer.kv_heads, DIM=layer.dim, ROWS=tiles.QUERY_ROWS, BLOCK=tiles.KEY_ROWS,
-        num_warps=WARPS, num_stages=STAGES, moved=2 * rows.q.nbytes,
+        HEADS=heads, KV_HEADS=layer.kv_heads, DIM=layer.dim, ROWS=query_rows, BLOCK=key_rows,
+        num_warps=WARPS // shrink, num_stages=STAGES, moved=2 * rows.q.nbytes,
     )  # fmt: skip

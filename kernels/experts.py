@@ -13,7 +13,7 @@ from tapgate.kernels.primitives import await_inputs, bound, prefetch
 from tapgate.kernels.products import row_products, span_for, unit_products
 from tapgate.kernels.routing import Routing, order_keys, route_rows, take_best
 from tapgate.kernels.scalar import silu
-from tapgate.kernels.stream import Normed, norm_factor, publish
+from tapgate.kernels.stream import Normed, load_squares, norm_factor, publish
 
 UP_BLOCK = 8  # channels of an expert that one program computes on a card
 
@@ -78,6 +78,7 @@ def experts_up_kernel(
     Each of the others finds its own expert in the logits, which is quicker than a launch that would tell it.
     """
     BLOCKS: tl.constexpr = (INNER + BLOCK - 1) // BLOCK
+    DOWN_PART: tl.constexpr = DOWN_WORDS // BLOCKS // 4 * 4
     await_inputs(EARLY)
     program = tl.program_id(0)
     if program < count:
@@ -96,31 +97,25 @@ def experts_up_kernel(
         row = pair // USED
         expert = tl.arange(0, EXPERT_SPAN)
         keys = order_keys(tl.load(logits + row * stride + expert, mask=expert < EXPERTS), expert, EXPERTS)
-        factor = norm_factor(squares, row, eps, WIDTH, SHARES, SHARE_SPAN)
+        loaded = load_squares(squares, row, SHARES, SHARE_SPAN)
         best = tl.zeros((1,), tl.int32)
         for _ in range(bound(pair % USED + 1)):
             best, keys = take_best(keys, expert)
         mine = tl.max(best, axis=0).to(tl.int64)
 
-        first, offset = mine * INNER + block * BLOCK, tl.arange(0, BLOCK)
+        first, last = mine * INNER + block * BLOCK, INNER - 1 - block * BLOCK if INNER % BLOCK else None
         gate_first, up_first = gate_words + first * GATE_ROW_WORDS, up_words + first * UP_ROW_WORDS
-        if INNER % BLOCK != 0:
-            offset = tl.minimum(offset, INNER - 1 - block * BLOCK)
-        elif DOWN_WORDS > 0:
+        if last is None and DOWN_WORDS > 0:
             prefetch(gate_first, 4 * BLOCK * GATE_ROW_WORDS, EARLY)
             prefetch(up_first, 4 * BLOCK * UP_ROW_WORDS, EARLY)
         x = (gained + row * WIDTH,)
-        gate = row_products(gate_first + offset * GATE_ROW_WORDS, gate_table, x, GATE_DECODE, WIDTH // 32, SPAN)[0]
-        if DOWN_WORDS > 0:  # this program's part of the expert's down matrix, for the next kernel
-            prefetch(
-                down_words + mine * DOWN_WORDS + block * (DOWN_WORDS // BLOCKS // 4 * 4),
-                DOWN_WORDS // BLOCKS // 4 * 16,
-                EARLY,
-            )
-        up = row_products(up_first + offset * UP_ROW_WORDS, up_table, x, UP_DECODE, WIDTH // 32, SPAN)[0]
-        gate, up = gate * factor, up * factor
+        gates = row_products(gate_first, last, gate_table, x, GATE_DECODE, GATE_ROW_WORDS, BLOCK, WIDTH // 32, SPAN)
+        if DOWN_PART > 0:  # this program's part of the expert's down matrix, for the next kernel
+            prefetch(down_words + mine * DOWN_WORDS + block * DOWN_PART, 4 * DOWN_PART, EARLY)
+        ups = row_products(up_first, last, up_table, x, UP_DECODE, UP_ROW_WORDS, BLOCK, WIDTH // 32, SPAN)
+        gate, up = tl.split(tl.sum(tl.join(gates[0], ups[0]), axis=0) * norm_factor(loaded, eps, WIDTH))
         hidden = silu(gate) * up
-        channel = block * BLOCK + offset
+        channel = tl.minimum(block * BLOCK + tl.arange(0, BLOCK), INNER - 1)
         tl.store(gate_out + pair * INNER + channel, gate)
         tl.store(up_out + pair * INNER + channel, up)
         tl.store(swiglu_out + pair * INNER + channel, hidden)
@@ -186,40 +181,36 @@ def experts_down_kernel(
 ) -> None:
     """A row's experts are read side by side, as if they were one wide matrix."""
     share, row = tl.program_id(0), tl.program_id(1)
-    offset = tl.arange(0, SHARE)
     shared_first = shared_words + share * (SHARE * SHARED_ROW_WORDS)
-    if WIDTH % SHARE == 0:
+    last = WIDTH - 1 - share * SHARE if WIDTH % SHARE else None
+    if last is None:
         prefetch(shared_first, 4 * SHARE * SHARED_ROW_WORDS, EARLY)
-    else:
-        offset = tl.minimum(offset, WIDTH - 1 - share * SHARE)
+    channel = tl.minimum(share * SHARE + tl.arange(0, SHARE), WIDTH - 1)
+    gains = tl.load(gain + channel)
     await_inputs(EARLY)
-    channel = share * SHARE + offset
 
-    place = tl.arange(0, USED_SPAN * SPAN)
+    at, rank, place = row * WIDTH + channel, tl.arange(0, USED_SPAN)[:, None], tl.arange(0, USED_SPAN * SPAN)
     pair = (row * USED + tl.minimum(place // SPAN, USED - 1))[None, :, None]
-    unit = tl.minimum(place % SPAN, UNITS - 1)[None, :, None]
     first = words + (tl.load(chosen + pair).to(tl.int64) * WIDTH + share * SHARE) * ROW_WORDS
-    decoded = DECODE(first + (offset * ROW_WORDS)[:, None, None], table, unit, UNITS)
-    products = unit_products(decoded, operand + pair * (32 * UNITS) + unit * 4, UNITS * 4)
-    if UNITS != SPAN:
-        products = tl.where((place % SPAN < UNITS)[None, :], products, 0.0)
-    shared = row_products(
-        shared_first + offset * SHARED_ROW_WORDS, shared_table, (shared_operand + row * (32 * SHARED_UNITS),),
-        SHARED_DECODE, SHARED_UNITS, SHARED_SPAN,
+    before, shared_gate = tl.load(residual + at), tl.load(shared_weight + row)
+    mix = tl.load(weights + row * USED + rank, mask=rank < USED, other=0.0)
+    shared_sums = row_products(
+        shared_first, last, shared_table, (shared_operand + row * (32 * SHARED_UNITS),),
+        SHARED_DECODE, SHARED_ROW_WORDS, SHARE, SHARED_UNITS, SHARED_SPAN,
     )[0]  # fmt: skip
-    down = tl.sum(tl.reshape(products, (SHARE, USED_SPAN, SPAN)), axis=2)
-
-    rank = tl.arange(0, USED_SPAN)[None, :]
-    tl.store(down_out + (row * USED + rank) * WIDTH + channel[:, None], down, mask=rank < USED)
-    routed = tl.sum(down * tl.load(weights + row * USED + rank, mask=rank < USED, other=0.0), axis=1) * scale
-    total = routed + shared * tl.load(shared_weight + row)
-    at = row * WIDTH + channel
-    x = tl.load(residual + at) + total
+    unit, x = tl.minimum(place % SPAN, UNITS - 1)[None, :, None], (operand + pair * (32 * UNITS),)
+    products = unit_products(first, last, table, unit, x, DECODE, ROW_WORDS, SHARE, UNITS)[0]
+    if UNITS != SPAN:
+        products = tl.where((place % SPAN < UNITS)[:, None], products, 0.0)
+    down, shared = tl.sum(tl.reshape(products, (USED_SPAN, SPAN, SHARE)), axis=1), tl.sum(shared_sums, axis=0)
+    tl.store(down_out + (row * USED + rank) * WIDTH + channel[None, :], down, mask=rank < USED)
+    routed = tl.sum(down * mix, axis=0) * scale
+    total = routed + shared * shared_gate
     tl.store(shared_out + at, shared)
     tl.store(routed_out + at, routed)
     tl.store(out + at, total)
-    tl.store(stream + at, x)
-    publish(x, gain, gained, squares, row, share, WIDTH, SHARE)
+    tl.store(stream + at, before + total)
+    publish(before + total, gains, gained, squares, row, share, WIDTH, SHARE)
 
 
 def experts_down(

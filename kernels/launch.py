@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import triton
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0") == "1"
@@ -41,20 +40,26 @@ class Launch:
     def name(self) -> str:
         return str(self.kernel.fn.__name__)
 
-    def keywords_for(self, capability: int) -> dict[str, Any]:
+    @property
+    def options(self) -> dict[str, Any]:
         """A kernel with an `EARLY` parameter may start before the one ahead of it ends, on cards that allow it."""
         if "EARLY" not in self.kernel.arg_names:
             return self.keywords
-        return {**self.keywords, "EARLY": capability >= 90, "launch_pdl": capability >= 90}
+        early = capability() >= 90
+        return {**self.keywords, "EARLY": early, "launch_pdl": early}
 
     def run(self) -> None:
-        self.kernel[self.grid](*self.args, **self.keywords_for(0 if INTERPRETED else _capability()))
+        self.kernel[self.grid](*self.args, **self.options)
+
+
+def capability() -> int:
+    """Of the card that kernels are compiled for, such as 90; 0 in the interpreter."""
+    return 0 if INTERPRETED else _capability(triton.runtime.driver.active)
 
 
 @functools.cache
-def _capability() -> int:
-    major, minor = torch.cuda.get_device_capability()
-    return 10 * major + minor
+def _capability(driver: Any) -> int:
+    return int(driver.get_current_target().arch)
 
 
 _handler: ContextVar[Callable[[Launch], None]] = ContextVar("handler", default=Launch.run)

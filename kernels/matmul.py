@@ -69,14 +69,14 @@ def matmul_kernel(
         output = block * BLOCK + tl.arange(0, BLOCK)
         packed = (words + tl.minimum(output, OUTPUTS - 1) * ROW_WORDS)[:, None, None]
         inputs = values + source[:, None] * (32 * UNITS) + tl.arange(0, 32 * STEP)[None, :]
-        total = tl.zeros((ROWS, BLOCK), tl.float32)
+        total = tl.zeros((BLOCK, ROWS), tl.float32)
         for start in range(0, UNITS, STEP):
             unit = tl.minimum(start + tl.arange(0, STEP), UNITS - 1)[None, :, None]
             weights = tl.reshape(_in_order(DECODE(packed, table, unit, UNITS)).to(tl.float16), (BLOCK, 32 * STEP))
-            total = tl.dot(tl.load(inputs + start * 32), tl.trans(weights), total)
-        total *= tl.load(scales + source)[:, None]
-        inside = (place < end)[:, None] & (output < OUTPUTS)[None, :]
-        tl.store(out + row[:, None].to(tl.int64) * out_stride + output[None, :], total, mask=inside)
+            total = tl.dot(weights, tl.trans(tl.load(inputs + start * 32)), total)
+        total *= tl.load(scales + source)[None, :]
+        inside = (place < end)[None, :] & (output < OUTPUTS)[:, None]
+        tl.store(out + row[None, :].to(tl.int64) * out_stride + output[:, None], total, mask=inside)
 
 
 def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None) -> None:

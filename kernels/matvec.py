@@ -12,9 +12,10 @@ from tapgate.kernels.launch import INTERPRETED, cdiv, inline, launch, pow2
 from tapgate.kernels.operand import plane_order
 from tapgate.kernels.primitives import await_inputs, prefetch
 from tapgate.kernels.products import row_products, span_for
-from tapgate.kernels.stream import Normed, norm_factor, publish
+from tapgate.kernels.stream import Normed, load_squares, norm_factor, publish
 
 TILE_WORDS = 80  # packed words that a thread holds at once
+NORM_SPAN = tl.constexpr(4096 if INTERPRETED else 128)  # channels of the finished norm that one program writes
 
 
 def outputs_per_program(matrix: Packed) -> int:
@@ -41,52 +42,48 @@ def _tile_rows(tile: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tl.tupl
 
 
 @inline
-def _tile_products(
+def _inputs(operand: tl.tensor, rows: tl.tuple, COLUMNS: tl.constexpr) -> tl.tuple:
+    inputs: tl.tuple = ()
+    for r in tl.static_range(len(rows)):
+        inputs += (operand + rows[r] * COLUMNS,)
+    return inputs
+
+
+@inline
+def _project_block(
     words: tl.tensor,
     table: tl.tensor,
-    operand: tl.tensor,
+    gained: tl.tensor,
+    squares: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    eps: tl.tensor,
     block: tl.tensor,
     rows: tl.tuple,
     DECODE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROW_WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
-    UNITS: tl.constexpr,
-    SPAN: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> tl.tuple:
-    """The weights travel to L2 while the kernel ahead finishes."""
-    first = words + block.to(tl.int64) * (BLOCK * ROW_WORDS)
-    output = tl.arange(0, BLOCK)
-    if OUTPUTS % BLOCK == 0:
-        prefetch(first, 4 * BLOCK * ROW_WORDS, EARLY)
-    else:
-        output = tl.minimum(output, OUTPUTS - 1 - block * BLOCK)
-    await_inputs(EARLY)
-    inputs: tl.tuple = ()
-    for r in tl.static_range(len(rows)):
-        inputs += (operand + rows[r] * (32 * UNITS),)
-    return row_products(first + output * ROW_WORDS, table, inputs, DECODE, UNITS, SPAN)
-
-
-@inline
-def _store_normed(
-    sums: tl.tuple,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    squares: tl.tensor,
-    eps: tl.tensor,
-    block: tl.tensor,
-    rows: tl.tuple,
-    OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
     SHARES: tl.constexpr,
     SHARE_SPAN: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    output = block * sums[0].shape[0] + tl.arange(0, sums[0].shape[0])
+    """The weights travel to L2 while the kernel ahead finishes."""
+    first = words + block.to(tl.int64) * (BLOCK * ROW_WORDS)
+    last = OUTPUTS - 1 - block * BLOCK if OUTPUTS % BLOCK else None
+    if last is None:
+        prefetch(first, 4 * BLOCK * ROW_WORDS, EARLY)
+    await_inputs(EARLY)
+    loaded: tl.tuple = ()
     for r in tl.static_range(len(rows)):
-        factor = norm_factor(squares, rows[r], eps, WIDTH, SHARES, SHARE_SPAN)
-        tl.store(out + rows[r] * out_stride + output, sums[r] * factor, mask=output < OUTPUTS)
+        loaded += (load_squares(squares, rows[r], SHARES, SHARE_SPAN),)
+    sums = row_products(first, last, table, _inputs(gained, rows, WIDTH), DECODE, ROW_WORDS, BLOCK, WIDTH // 32, SPAN)
+    output = block * BLOCK + tl.arange(0, BLOCK)
+    for r in tl.static_range(len(rows)):
+        y = tl.sum(sums[r], axis=0) * norm_factor(loaded[r], eps, WIDTH)
+        tl.store(out + rows[r] * out_stride + output, y, mask=output < OUTPUTS)
 
 
 @triton.jit(do_not_specialize=["count", "row_tiles"])
@@ -125,24 +122,21 @@ def project_kernel(
     rows = _tile_rows(tl.program_id(0) % row_tiles, count, ROWS)
     if block >= A_BLOCKS + B_BLOCKS:
         await_inputs(EARLY)
-        channel = (block - (A_BLOCKS + B_BLOCKS)) * (32 * SPAN) + tl.arange(0, 32 * SPAN)
+        channel = (block - (A_BLOCKS + B_BLOCKS)) * NORM_SPAN + tl.arange(0, NORM_SPAN)
         for r in tl.static_range(ROWS):
             x = tl.load(gained + rows[r] * WIDTH + plane_order(channel, WIDTH), mask=channel < WIDTH)
-            x *= norm_factor(squares, rows[r], eps, WIDTH, SHARES, SHARE_SPAN)
+            x *= norm_factor(load_squares(squares, rows[r], SHARES, SHARE_SPAN), eps, WIDTH)
             tl.store(normed + rows[r] * WIDTH + channel, x, mask=channel < WIDTH)
     elif block >= B_BLOCKS:
-        own = block - B_BLOCKS
-        a_sums = _tile_products(
-            a, a_table, gained, own, rows, A_DECODE, A_OUTPUTS, A_ROW_WORDS, A_BLOCK, WIDTH // 32, SPAN, EARLY
-        )
-        _store_normed(a_sums, out, out_stride, squares, eps, own, rows, A_OUTPUTS, WIDTH, SHARES, SHARE_SPAN)
+        _project_block(
+            a, a_table, gained, squares, out, out_stride, eps, block - B_BLOCKS, rows,
+            A_DECODE, A_OUTPUTS, A_ROW_WORDS, A_BLOCK, WIDTH, SPAN, SHARES, SHARE_SPAN, EARLY,
+        )  # fmt: skip
     elif B_OUTPUTS > 0:
-        b_sums = _tile_products(
-            b, b_table, gained, block, rows, B_DECODE, B_OUTPUTS, B_ROW_WORDS, B_BLOCK, WIDTH // 32, SPAN, EARLY
-        )
-        _store_normed(
-            b_sums, out + A_OUTPUTS, out_stride, squares, eps, block, rows, B_OUTPUTS, WIDTH, SHARES, SHARE_SPAN
-        )
+        _project_block(
+            b, b_table, gained, squares, out + A_OUTPUTS, out_stride, eps, block, rows,
+            B_DECODE, B_OUTPUTS, B_ROW_WORDS, B_BLOCK, WIDTH, SPAN, SHARES, SHARE_SPAN, EARLY,
+        )  # fmt: skip
 
 
 def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor | None = None) -> None:
@@ -150,7 +144,9 @@ def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor |
     a, b = matrices[0], matrices[:2][-1]
     b_outputs = b.rows if len(matrices) > 1 else 0
     a_block, b_block, span = outputs_per_program(a), outputs_per_program(b), span_for(a.units)
-    blocks = cdiv(a.rows, a_block) + cdiv(b_outputs, b_block) + (0 if normed is None else cdiv(a.units, span))
+    blocks = (
+        cdiv(a.rows, a_block) + cdiv(b_outputs, b_block) + (0 if normed is None else cdiv(x.width, NORM_SPAN.value))
+    )
     row_tiles, rows = _row_tiles(len(out))
     launch(
         project_kernel, (blocks * row_tiles,), a.words, a.table, b.words, b.table, x.gained, x.squares,
@@ -189,15 +185,26 @@ def project_into_stream_kernel(
 ) -> None:
     share = tl.program_id(0) // row_tiles
     rows = _tile_rows(tl.program_id(0) % row_tiles, count, ROWS)
-    sums = _tile_products(words, table, operand, share, rows, DECODE, WIDTH, ROW_WORDS, SHARE, UNITS, SPAN, EARLY)
+    first = words + share.to(tl.int64) * (SHARE * ROW_WORDS)
+    last = WIDTH - 1 - share * SHARE if WIDTH % SHARE else None
+    if last is None:
+        prefetch(first, 4 * SHARE * ROW_WORDS, EARLY)
     channel = share * SHARE + tl.arange(0, SHARE)
+    inside = channel < WIDTH
+    gains = tl.load(gain + channel, mask=inside)
+    await_inputs(EARLY)
+    before: tl.tuple = ()
+    if residual is not None:
+        for r in tl.static_range(ROWS):
+            before += (tl.load(residual + rows[r] * WIDTH + channel, mask=inside),)
+    sums = row_products(first, last, table, _inputs(operand, rows, 32 * UNITS), DECODE, ROW_WORDS, SHARE, UNITS, SPAN)
     for r in tl.static_range(ROWS):
-        at, x = rows[r] * WIDTH + channel, sums[r]
-        tl.store(out + at, x, mask=channel < WIDTH)
+        at, x = rows[r] * WIDTH + channel, tl.sum(sums[r], axis=0)
+        tl.store(out + at, x, mask=inside)
         if residual is not None:
-            x += tl.load(residual + at, mask=channel < WIDTH)
-            tl.store(stream + at, x, mask=channel < WIDTH)
-        publish(x, gain, gained, squares, rows[r], share, WIDTH, SHARE)
+            x += before[r]
+            tl.store(stream + at, x, mask=inside)
+        publish(x, gains, gained, squares, rows[r], share, WIDTH, SHARE)
 
 
 def project_into_stream(

@@ -7,6 +7,14 @@ from tapgate.kernels.launch import INTERPRETED, inline
 
 ON_CARD = tl.constexpr(not INTERPRETED)
 BYTE_BIAS = tl.constexpr(32768.0)
+# The thread's index fills two bytes that are never selected. It keeps the bias in a register: were both it and the
+# selector constants, ptxas would spend a move on each use.
+_MOVE_BYTE = tl.constexpr(
+    tuple(
+        f"{{ .reg .u32 bias; mov.u32 bias, %tid.x; or.b32 bias, bias, 0x47000000; prmt.b32 $0, $1, bias, 0x76{byte}6; }}"
+        for byte in range(4)
+    )
+)
 
 
 @inline
@@ -39,10 +47,7 @@ def biased_byte(word: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     This is one full-rate instruction, where a shift, a mask and a conversion are three slower ones.
     """
     if ON_CARD:
-        selector = tl.full(word.shape, 0x7404 + 16 * BYTE, tl.int32)
-        bits = tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, 0x47000000, $2;", "=r,r,r", [word, selector], dtype=tl.int32, is_pure=True, pack=1
-        )
+        bits = tl.inline_asm_elementwise(_MOVE_BYTE[BYTE], "=r,r", [word], dtype=tl.int32, is_pure=True, pack=1)
     else:
         bits = ((word >> (8 * BYTE)) & 255) * 256 + 0x47000000
     return bits.to(tl.float32, bitcast=True)

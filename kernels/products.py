@@ -6,8 +6,9 @@ rows. Kernels that use this are compiled without contraction, so that only the m
 
 import triton.language as tl
 
-from tapgate.kernels.formats.fields import Weights, lanes
+from tapgate.kernels.formats.fields import lanes
 from tapgate.kernels.launch import INTERPRETED, inline, pow2
+from tapgate.kernels.primitives import ON_CARD
 
 MAX_WARPS = 4
 
@@ -20,40 +21,85 @@ def span_for(units: int) -> int:
 
 
 @inline
-def unit_products(weights: Weights, x: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
-    """Each unit's weights times its activations, as [rows, units]. `x` [1, units, 1] points into the first plane."""
-    first = x + lanes()
-    total = weights[0] * tl.load(first)
-    for p in tl.static_range(1, 8):
-        total = tl.fma(weights[p], tl.load(first + p * PLANE), total)
-    return tl.sum(total, axis=2)
+def _side_by_side(parts: tl.tuple) -> tl.tensor:
+    """Up to 16 tensors [1, units] as [units, parts]."""
+    for _ in tl.static_range(4):
+        if len(parts) > 1:
+            joined: tl.tuple = ()
+            for i in tl.static_range(len(parts) // 2):
+                joined += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+            parts = joined
+    return tl.reshape(parts[0], (parts[0].shape[1], parts[0].numel // parts[0].shape[1]))
+
+
+@inline
+def unit_products(
+    first: tl.tensor,
+    last: tl.tensor,
+    table: tl.tensor,
+    unit: tl.tensor,
+    inputs: tl.tuple,
+    DECODE: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> tl.tuple:
+    """For each operand row in `inputs`, the products [units, BLOCK] of units of `BLOCK` packed rows from `first` on.
+
+    Rows after `last`, if it is given, repeat that one. On a card the rows are taken one at a time, which leaves the
+    compiler no choice of layout: a thread keeps one unit's activations and uses them for every row.
+    """
+    PARTS: tl.constexpr = BLOCK if ON_CARD else 1
+    place = unit * 4 + lanes()
+    xs: tl.tuple = ()
+    for r in tl.static_range(len(inputs)):
+        start = inputs[r] + place
+        for p in tl.static_range(8):
+            xs += (tl.load(start + p * (4 * UNITS)),)
+    sums: tl.tuple = ()
+    for part in tl.static_range(PARTS):
+        row = part + tl.arange(0, BLOCK // PARTS)[:, None, None]
+        if last is not None:
+            row = tl.minimum(row, last)
+        weights = DECODE(first + row * ROW_WORDS, table, unit, UNITS)
+        for r in tl.static_range(len(inputs)):
+            total = weights[0] * xs[8 * r]
+            for p in tl.static_range(1, 8):
+                total = tl.fma(weights[p], xs[8 * r + p], total)
+            sums += (tl.sum(total, axis=2),)
+    products: tl.tuple = ()
+    for r in tl.static_range(len(inputs)):
+        own: tl.tuple = ()
+        for part in tl.static_range(PARTS):
+            own += (sums[part * len(inputs) + r],)
+        products += (_side_by_side(own) if ON_CARD else tl.trans(own[0]),)
+    return products
 
 
 @inline
 def row_products(
-    rows: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
     table: tl.tensor,
     inputs: tl.tuple,
     DECODE: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
     UNITS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tuple:
-    """Packed `rows` [n] times each of the operand rows that `inputs` point at."""
+    """As `unit_products`, over whole rows: for each input, sums [SPAN, BLOCK] that are yet to be added down."""
     sums: tl.tuple = ()
     for _ in tl.static_range(len(inputs)):
-        sums += (tl.zeros((rows.shape[0], SPAN), tl.float32),)
+        sums += (tl.full((SPAN, BLOCK), -0.0, tl.float32),)
     for start in range(0, UNITS, SPAN):
         wanted = start + tl.arange(0, SPAN)
         unit = tl.minimum(wanted, UNITS - 1)[None, :, None]
-        weights = DECODE(rows[:, None, None], table, unit, UNITS)
+        products = unit_products(first, last, table, unit, inputs, DECODE, ROW_WORDS, BLOCK, UNITS)
         grown: tl.tuple = ()
         for r in tl.static_range(len(inputs)):
-            products = unit_products(weights, inputs[r] + unit * 4, UNITS * 4)
-            if UNITS % SPAN != 0:
-                products = tl.where((wanted < UNITS)[None, :], products, 0.0)
-            grown += (sums[r] + products,)
+            grown += (
+                sums[r] + (tl.where((wanted < UNITS)[:, None], products[r], 0.0) if UNITS % SPAN else products[r]),
+            )
         sums = grown
-    totals: tl.tuple = ()
-    for r in tl.static_range(len(inputs)):
-        totals += (tl.sum(sums[r], axis=1),)
-    return totals
+    return sums

@@ -49,20 +49,23 @@ def publish(
     WIDTH: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> None:
-    """Start the norm of `x`, one share of one row of the stream."""
+    """Start the norm of `x`, one share of one row of the stream. `gain` holds that share's gains."""
     channel = share * SHARE + tl.arange(0, SHARE)
     inside = channel < WIDTH
-    tl.store(gained + row * WIDTH + plane_order(channel, WIDTH), x * tl.load(gain + channel, mask=inside), mask=inside)
+    tl.store(gained + row * WIDTH + plane_order(channel, WIDTH), x * gain, mask=inside)
     tl.store(squares + row * ((WIDTH + SHARE - 1) // SHARE) + share, tl.sum(tl.where(inside, x * x, 0.0), axis=0))
 
 
 @inline
-def norm_factor(
-    squares: tl.tensor, row: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, SHARES: tl.constexpr, SPAN: tl.constexpr
-) -> tl.tensor:
-    """Finish the sum of squares. `SPAN` is `SHARES` rounded up to a power of two."""
+def load_squares(squares: tl.tensor, row: tl.tensor, SHARES: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    """`SPAN` is `SHARES` rounded up to a power of two. Load these early and finish late, to hide the wait."""
     share = tl.arange(0, SPAN)
-    return inverse_rms(tl.sum(tl.load(squares + row * SHARES + share, mask=share < SHARES, other=0.0), 0), eps, WIDTH)
+    return tl.load(squares + row * SHARES + share, mask=share < SHARES, other=0.0)
+
+
+@inline
+def norm_factor(loaded: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return inverse_rms(tl.sum(loaded, axis=0), eps, WIDTH)
 
 
 @triton.jit
@@ -79,7 +82,7 @@ def enter_kernel(
     share, row = tl.program_id(0), tl.program_id(1)
     channel = share * SHARE + tl.arange(0, SHARE)
     values = tl.load(x + row * WIDTH + channel, mask=channel < WIDTH, other=0.0)
-    publish(values, gain, gained, squares, row, share, WIDTH, SHARE)
+    publish(values, tl.load(gain + channel, mask=channel < WIDTH), gained, squares, row, share, WIDTH, SHARE)
 
 
 def enter(x: Tensor, gain: Tensor, out: Normed) -> None:

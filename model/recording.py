@@ -18,6 +18,8 @@ Taps = dict[str, Tensor]
 class Recording(Probe):
     """Copies taps into buffers of its own. They are made on the first run, so a graph can fill them again."""
 
+    device = "cpu"  # where the buffers are; a graph's must be on the card
+
     def __init__(
         self, spec: Spec, layers: Collection[int] | None, names: Collection[str] | None, inputs: Mapping[int, Tensor]
     ) -> None:
@@ -32,7 +34,7 @@ class Recording(Probe):
             name = tap_name(self.spec, layer, node)
             if self.names is None or name in self.names or name.rpartition("-")[0] in self.names:
                 if name not in self.taps:
-                    self.taps[name] = torch.empty(values.shape, dtype=values.dtype, device=values.device)
+                    self.taps[name] = torch.empty(values.shape, dtype=values.dtype, device=self.device)
                 self.taps[name].copy_(values)
 
     def replacement(self, layer: int) -> Tensor | None:
@@ -40,7 +42,7 @@ class Recording(Probe):
 
 
 class Tapper:
-    """Steps of one slot at a time. Each returns fresh tensors.
+    """Steps of one slot at a time. Each returns fresh tensors, and its taps are on the host.
 
     `layers` limits the taps to those blocks. A step's `names`, with or without their layer, limit them further. An
     untapped step launches exactly what `generate` does, and returns only the hidden rows and the logits.
@@ -180,6 +182,7 @@ class Tapper:
             return recording.taps
         key = (shape, tapped, names and frozenset(names))
         recording = self._replayed.setdefault(key, self._recording(names))
+        recording.device = self.engine.device.name
         probe = recording if tapped else UNTAPPED
         if key not in self._graphs:
             saved = [tensor.clone() for tensor in consumed]
@@ -189,4 +192,4 @@ class Tapper:
         for buffer in recording.taps.values():
             buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
         self._graphs.run(key, lambda: launches(probe))
-        return {name: buffer.clone() for name, buffer in recording.taps.items()}
+        return {name: buffer.cpu() for name, buffer in recording.taps.items()}
