@@ -1,0 +1,32 @@
+"""What a judge can be asked."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from tapgate.gates.oracle.precision import Precision
+from tapgate.gates.oracle.timeline import Piece
+from tapgate.refsets.source import TapSource
+
+
+@dataclass(frozen=True)
+class Run:
+    """The claim that each of these taps follows from the run's own earlier taps."""
+
+    source: TapSource
+    precision: Precision
+    pairing: str = "zero-row"
+    spans: bool = True  # compute through layers that have no taps. Otherwise a tap that lacks inputs is taken as given
+    required: Callable[[int], Iterable[str]] | None = None  # the taps that each step must have
+
+    def precision_of(self, piece: Piece) -> Precision:
+        own = None if piece.step is None else self.source.steps[piece.step].precision
+        return replace(self.precision, activations=own) if own else self.precision
+
+
+@dataclass(frozen=True)
+class Held:
+    """The claim that a run's taps equal a reference's, within both sides' bands carried through each layer."""
+
+    run: Run
+    reference: Run
+    forced: bool = False  # each layer and draft step of the run was started from the reference's input

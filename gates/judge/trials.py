@@ -1,0 +1,115 @@
+"""Judging a run again under another hypothesis: a known fault, or a coarser precision."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tapgate.gates.judge.checks import Check, Explained
+from tapgate.gates.judge.outcome import Score
+from tapgate.gates.judge.plan import Plan
+from tapgate.gates.judge.runs import Run
+from tapgate.gates.judge.walk import Walk
+from tapgate.gates.oracle.faults import FAULTS, WRONG_TOKEN
+from tapgate.gates.oracle.nodes import Key, Stage
+from tapgate.gates.oracle.precision import Precision
+from tapgate.gates.oracle.timeline import Piece
+from tapgate.gates.oracle.weights import Weights
+
+# A fault that rounds cannot be imitated to the bit, so one also matches if it leaves this share of the error.
+RESIDUE = 0.1
+
+_COARSER = {
+    "kv": ("f32", "f16", "bf16", "q8_0"),
+    "state": ("f32", "f16", "bf16"),
+    "activations": ("f32", "f16", "bf16"),
+}
+
+Runner = Callable[[Sequence[Check], str | None, Callable[[Check], bool] | None], None]
+
+
+@dataclass(frozen=True)
+class Trials:
+    run: Run
+    pieces: Sequence[Piece]
+    plan: Plan  # of the run against the right graph
+    weights: Weights
+    runner: Runner
+
+    def matches(self, key: Key, score: Score) -> list[tuple[str, str | None]]:
+        """The known faults that give this failing tap from the same inputs: each one's title and `shows_at`."""
+        if not math.isfinite(score.error):
+            return []
+        spanned = self._spanned(key)
+        trials = []
+        for fault in FAULTS:
+            stages, changed = fault.plant(self.weights.model)
+            if changed & spanned:
+                plan = self._plan(stages, self.pieces[: key[1].index + 1])
+                if key in plan.inputs:
+                    trials.append((fault, self._check(self.run, plan, [key])))
+        self.runner([check for _, check in trials], None, None)
+        found = [(f.title, f.shows_at) for f, check in trials if _explains(check.scores[key], score)]
+        return found + [(WRONG_TOKEN, None)] * self._wrong_last_token(key, score)
+
+    def blind_spots(self) -> list[str]:
+        """A fault would have shown if these taps, which are right, fail against an oracle that has it."""
+        titles: dict[Check, str] = {}
+        for fault in FAULTS:
+            stages, changed = fault.plant(self.weights.model)
+            if changed:
+                plan = self._plan(stages, self.pieces)
+                reached = plan.depending_on(changed)
+                titles[self._check(self.run, plan, [key for key in plan.judgeable() if key in reached])] = fault.title
+
+        def shown(check: Check) -> bool:
+            return any(other.failed for other, title in titles.items() if title == titles[check])
+
+        self.runner(list(titles), "trying known faults in", shown)
+        blind = list(dict.fromkeys(title for check, title in titles.items() if not shown(check)))
+        return blind + [WRONG_TOKEN] * (self.weights.model.spec.has_draft and not self._sees_last_tokens())
+
+    def coarser_fits(self, name: str) -> list[Precision]:
+        declared, targets = self.run.precision, [key for key in self.plan.targets if key[0] == name]
+        ladders = [
+            [replace(declared, **{field: value}) for value in ladder[ladder.index(now) + 1 :]]  # type: ignore[arg-type]
+            for field, ladder in _COARSER.items()
+            if (now := getattr(declared, field)) in ladder
+        ]
+        if declared.activations != "ggml":
+            ladders.append([replace(declared, activations="ggml")])
+        else:
+            ladders.append([replace(declared, activations=value) for value in ("f16", "bf16")])
+        checks = {
+            precision: self._check(
+                replace(self.run, precision=precision), self._plan(self.plan.stages, self.pieces), targets
+            )
+            for ladder in ladders
+            for precision in ladder
+        }
+        self.runner(list(checks.values()), None, None)
+        fitting = ([precision for precision in ladder if checks[precision].passed] for ladder in ladders)
+        return [precisions[0] for precisions in fitting if precisions]
+
+    def _plan(self, stages: Sequence[Stage], pieces: Sequence[Piece]) -> Plan:
+        return Plan(stages, pieces, self.plan.taps, self.run.spans)
+
+    def _check(self, run: Run, plan: Plan, targets: Collection[Key]) -> Check:
+        plan.aim(targets)
+        return Explained(self.pieces, Walk(run, plan, self.weights))
+
+    def _spanned(self, key: Key) -> set[str]:
+        return {name for name, _ in self.plan.needed_for([key])}
+
+    def _wrong_last_token(self, key: Key, score: Score) -> bool:
+        """The engine's token is not known, so this one is told by where the failure lies."""
+        name, piece = key
+        at_end = piece.last and piece.rows > 1 and score.row == piece.offset + piece.rows - 1
+        return at_end and score.failing == 1 and self.plan.nodes[name].op in ("mtp_tok_embd", "mtp_enorm")
+
+    def _sees_last_tokens(self) -> bool:
+        embeddings = {name for name, node in self.plan.nodes.items() if node.op == "mtp_tok_embd"}
+        return any(piece.rows > 1 and piece.last for name, piece in self.plan.computed if name in embeddings)
+
+
+def _explains(faulty: Score, right: Score) -> bool:
+    return faulty.ratio <= 1 or faulty.error_squares <= RESIDUE**2 * right.error_squares

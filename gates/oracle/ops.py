@@ -1,0 +1,118 @@
+"""The model's ops, written plainly. Give them float64 tensors.
+
+Shapes: R rows, T cached rows, H heads, D a head's width, C conv channels, E experts, K experts used.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tapgate.model.spec import Spec
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """Normalise the last axis by its root mean square. `gain` already holds the checkpoint's +1."""
+    return x * gain / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+def l2_norm(x: Tensor, eps: float) -> Tensor:
+    return x / (x.square().sum(-1, keepdim=True) + eps).sqrt()
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * x.sigmoid()
+
+
+def softplus(x: Tensor) -> Tensor:
+    return torch.logaddexp(x, torch.zeros_like(x))
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate) * up
+
+
+def conv(window: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Causal depthwise conv of x [R, C] by weight [C, width], after window [width - 1, C], oldest first."""
+    return (torch.cat([window, x]).unfold(0, weight.shape[1], 1) * weight).sum(-1)
+
+
+def tile_heads(x: Tensor, value_heads: int) -> Tensor:
+    """Give each value head its key head, h mod key heads: [R, key heads, D] -> [R, value heads, D]."""
+    return x.repeat(1, value_heads // x.shape[1], 1)
+
+
+def delta_step(state: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    """One token's update of state [H, v, k], from k and v [H, D] and decay and beta [H]."""
+    state = state * decay[:, None, None]
+    miss = v[:, :, None] - state @ k[:, :, None]
+    return torch.addcmul(state, beta[:, None, None] * miss, k[:, None, :])
+
+
+def delta_rule(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """The gated delta rule: the output [R, H, D] and the state after the last row.
+
+    q and k are [R, key heads, D], v is [R, H, D], gate (the log of the decay) and beta are [R, H].
+    """
+    q, k = tile_heads(q, v.shape[1]), tile_heads(k, v.shape[1])
+    outputs = []
+    for row in range(len(v)):
+        state = delta_step(state, k[row], v[row], gate[row].exp(), beta[row])
+        outputs.append((state @ q[row, :, :, None])[..., 0])
+    return torch.stack(outputs) / math.sqrt(q.shape[-1]), state
+
+
+def rope_angles(positions: Tensor, spec: Spec) -> tuple[Tensor, float]:
+    """The angles [R, rope_dims / 2], and the factor on their cos and sin."""
+    pairs = torch.arange(spec.rope_dims // 2, dtype=torch.float64, device=positions.device)
+    frequencies = spec.rope_base ** (-2 * pairs / spec.rope_dims) / spec.rope_linear_factor
+    factor = spec.rope_attn_factor
+    if yarn := spec.yarn:
+
+        def pair_that_turns(times: float) -> float:
+            periods = yarn.original_context / (2 * math.pi * times)
+            return spec.rope_dims * math.log(periods) / (2 * math.log(spec.rope_base))
+
+        low = max(0, math.floor(pair_that_turns(yarn.beta_fast)))
+        high = min(spec.rope_dims - 1, math.ceil(pair_that_turns(yarn.beta_slow)))
+        stretched = ((pairs - low) / max(0.001, high - low)).clamp(0, 1)
+        frequencies = frequencies * (1 - stretched + stretched / yarn.factor)
+        factor *= 1 + 0.1 * math.log(yarn.factor)
+    return positions.double()[:, None] * frequencies, factor
+
+
+def rope(x: Tensor, positions: Tensor, spec: Spec) -> Tensor:
+    """Turn the first `rope_dims` channels of x [R, H, D], pairing i with i + rope_dims / 2."""
+    angles, factor = rope_angles(positions, spec)
+    cos, sin = factor * angles.cos()[:, None], factor * angles.sin()[:, None]
+    half = spec.rope_dims // 2
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], -1)
+
+
+def hide_future(scores: Tensor) -> Tensor:
+    """Mask scores [..., R, T], whose R rows are the last of the T."""
+    rows, cached = scores.shape[-2:]
+    future = torch.ones(rows, cached, dtype=torch.bool, device=scores.device).triu(cached - rows + 1)
+    return scores.masked_fill(future, -math.inf)
+
+
+def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Causal attention of q [R, H, D], the last R of the T rows in keys and values [T, KV heads, D].
+
+    Query head h uses KV head h div group.
+    """
+    grouped = q.unflatten(1, (keys.shape[1], -1))
+    weights = hide_future(scale * torch.einsum("rkgd,tkd->kgrt", grouped, keys)).softmax(-1)
+    return torch.einsum("kgrt,tkd->rkgd", weights, values).flatten(1, 2)
+
+
+def top_k(scores: Tensor, k: int) -> Tensor:
+    """The k best of each row, best first. A tie goes to the lower index."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :k]
+
+
+def routing_weights(probs: Tensor, chosen: Tensor) -> Tensor:
+    """The probabilities [R, E] of the chosen experts [R, K], renormalised."""
+    weights = probs.gather(-1, chosen)
+    return weights / weights.sum(-1, keepdim=True)

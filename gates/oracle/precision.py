@@ -1,0 +1,83 @@
+"""What an engine declares that it rounds, and the variance of each kind of rounding."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tapgate.gates import pins
+
+FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def unit(dtype: torch.dtype) -> float:
+    """The unit roundoff: the largest relative error of rounding to nearest."""
+    return torch.finfo(dtype).eps / 2
+
+
+def underflow(dtype: torch.dtype) -> float:
+    """The error near zero. Subnormals are kept in f16 and below, and may be flushed in formats with f32's range."""
+    smallest = torch.finfo(dtype).tiny
+    return smallest if smallest < 1e-30 else smallest * unit(dtype)
+
+
+F32, F16 = unit(torch.float32), unit(torch.float16)
+
+
+def rounding(squares: Tensor, dtype: torch.dtype, times: float = 1) -> Tensor:
+    """Variance of rounding values with these squares to `dtype`: uniform within the unit roundoff."""
+    return squares * (times * unit(dtype) ** 2 / 3) + underflow(dtype) ** 2
+
+
+def summing(terms: int) -> float:
+    """Variance of an f32 sum, per square of its terms and of its result."""
+    return F32**2 * (1 + pins.SUM_GROWTH * terms)
+
+
+def eight_bit(x: Tensor, block: int) -> Tensor:
+    """Variance of ggml's activation rounding: 127 steps to each block's largest value, and an f16 scale."""
+    size = x.shape[-1]
+    blocks = torch.nn.functional.pad(x, (0, -size % block)).unflatten(-1, (-1, block))
+    step = blocks.abs().amax(-1, keepdim=True) / 127
+    squares = blocks.square()
+    codes = torch.where(blocks.abs() < step / 2, squares, step.square() / 12)
+    scale = F16**2 / 3 + (underflow(torch.float16) / step).clamp(max=1).square()
+    return (codes + squares * scale).flatten(-2)[..., :size]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The coarsest that an engine may be. One that is finer anywhere passes too, except as `exact_cache` says."""
+
+    activations: str = "f32"  # f32, f16, bf16, or ggml: f32, rounded for each matmul as its weights' type demands
+    state: str = "f32"
+    kv: str = "f16"  # a float, or q8_0
+    operands_only: bool = False  # 16-bit activations are only the operands of matmuls and attention
+    exact_cache: bool = False  # every key and value is read back from the cache, rounded to nearest
+    exact_angles: bool = False  # RoPE angles come from float64
+
+    @property
+    def working(self) -> torch.dtype:
+        """The type of each op's result."""
+        return torch.float32 if self.operands_only else FLOATS.get(self.activations, torch.float32)
+
+    @property
+    def sixteen_bit(self) -> bool:
+        return self.activations in ("f16", "bf16")
+
+    def result(self, squares: Tensor, times: float = 1, f32_units: float | Tensor = 0.0) -> Tensor:
+        """Variance of a result that is rounded `times` times, after f32 arithmetic that deviates by `f32_units`."""
+        relative = times * unit(self.working) ** 2 / 3 + (f32_units * F32) ** 2
+        return squares * relative + underflow(self.working) ** 2
+
+    def accumulating(self, terms: int) -> float:
+        """`summing`, for a matmul: with 16-bit operands it may run on tensor cores."""
+        truncation = 0.0 if self.activations == "f32" else F32 * pins.TRUNCATION_GROWTH * terms
+        return summing(terms) + truncation**2
+
+    def __str__(self) -> str:
+        return f"{self.activations} activations, {self.state} state, {self.kv} KV cache"
+
+
+ENGINE = Precision(operands_only=True, exact_cache=True, exact_angles=True)
+LLAMA_CPP = Precision("ggml")
