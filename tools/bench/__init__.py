@@ -1,0 +1,1 @@
+"""Speed of the engine, and of llama.cpp on the same file."""

@@ -1,0 +1,96 @@
+"""What follows from the measurements. A ratio is None when one of its sides was not measured."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tapgate.tools.bench.results import LLAMA_BENCH, LLAMA_SERVER, OURS, Decode, Prefill, Results
+
+DEEP = 32768
+PROMPT = 4096
+
+
+@dataclass(frozen=True)
+class Target:
+    """A ratio, and the goal for it on an H100 with the full-size fixture."""
+
+    name: str
+    value: float | None
+    goal: float
+    at_most: bool = False
+
+    @property
+    def met(self) -> bool | None:
+        if self.value is None:
+            return None
+        return self.value <= self.goal if self.at_most else self.value >= self.goal
+
+
+def speed_ratio(case: Decode | Prefill | None, base: Decode | Prefill | None) -> float | None:
+    return case.tokens_per_s.median / base.tokens_per_s.median if case and base else None
+
+
+def cost_ratio(case: Decode | None, base: Decode | None) -> float | None:
+    """Time of a pass over another's. It does not depend on acceptance."""
+    return case.pass_ms.median / base.pass_ms.median if case and base and case.pass_ms and base.pass_ms else None
+
+
+def decode_ratios(results: Results, case: Decode) -> dict[str, float | None]:
+    """A case against its engine's plain decode, its own shallowest run, the copy rate and llama.cpp."""
+    plain = results.one(case.engine, context=case.context, depth=0)
+    alike = results.decodes(case.engine, depth=case.depth, slots=case.slots, sampled=case.sampled)
+    shallow = min(alike, key=lambda other: other.context)
+    rate = case.step_bytes * case.tokens_per_s.median if case.step_bytes else None
+    peer = None
+    if (case.engine, case.slots, case.sampled) == (OURS, 1, False):
+        peer = results.one(LLAMA_SERVER if case.depth else LLAMA_BENCH, context=case.context, depth=case.depth)
+    return {
+        "acceptance": case.acceptance,
+        "gain": None if case is plain else speed_ratio(case, plain),
+        "pass_in_plain_steps": None if case is plain else cost_ratio(case, plain),
+        "of_shallow": None if case is shallow else speed_ratio(case, shallow),
+        "gb_per_s": rate / 1e9 if rate else None,
+        "of_copy_rate": rate / results.copy_bytes_per_s if rate and results.copy_bytes_per_s else None,
+        "over_llama": speed_ratio(case, peer),
+    }
+
+
+def prefill_ratios(results: Results, case: Prefill) -> dict[str, float | None]:
+    peer = results.best_prefill(LLAMA_SERVER, case.tokens, case.depth > 0)
+    if not case.depth:
+        peer = results.best_prefill(LLAMA_BENCH, case.tokens, False) or peer
+    kept = speed_ratio(case, results.best_prefill(case.engine, case.tokens, False)) if case.depth else None
+    return {
+        "lost_to_draft": None if kept is None else 1 - kept,
+        "over_llama": speed_ratio(case, peer) if case.engine == OURS else None,
+    }
+
+
+def targets(results: Results) -> list[Target]:
+    plain, best = results.one(context=0, depth=0), results.best_drafted(OURS, 0)
+    sampled = results.one(context=0, depth=best.depth, sampled=True) if best else None
+    prefill = results.best_prefill(OURS, PROMPT, False)
+    kept = speed_ratio(results.best_prefill(OURS, PROMPT, True), prefill)
+    best_name = f"drafted decode at depth {best.depth}" if best else "drafted decode"
+    return [
+        Target("plain decode over llama-bench", speed_ratio(plain, results.one(LLAMA_BENCH, context=0)), 2.0),
+        Target(f"{best_name} over llama-server's best", speed_ratio(best, results.best_drafted(LLAMA_SERVER, 0)), 2.5),
+        Target(f"{best_name} over plain", speed_ratio(best, plain), 1.4),
+        Target("sampled over greedy, at equal acceptance", cost_ratio(best, sampled), 0.85),
+        Target("plain decode at 32k over shallow", speed_ratio(results.one(context=DEEP, depth=0), plain), 0.85),
+        Target(
+            "prefill of 4,096 over llama-bench",
+            speed_ratio(prefill, results.best_prefill(LLAMA_BENCH, PROMPT, False)),
+            1.2,
+        ),
+        Target("share of prefill lost to the draft", None if kept is None else 1 - kept, 0.05, at_most=True),
+        Target("four slots over one", speed_ratio(results.one(context=0, depth=0, slots=4), plain), 2.0),
+    ]
+
+
+def document(results: Results) -> dict[str, Any]:
+    """The measurements with their ratios, for JSON."""
+    return asdict(results) | {
+        "decode": [asdict(case) | decode_ratios(results, case) for case in results.decode],
+        "prefill": [asdict(case) | prefill_ratios(results, case) for case in results.prefill],
+        "targets": [asdict(target) | {"met": target.met} for target in targets(results)],
+    }

@@ -1,0 +1,54 @@
+"""A whole run: which engines are loaded, and what each measures."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from tapgate.model.device import Device
+from tapgate.model.errors import BadInput
+from tapgate.model.file import ModelFile
+from tapgate.model.placement import Limits, Placement, place
+from tapgate.model.plan import Setup
+from tapgate.tools.bench.ours import loaded
+from tapgate.tools.bench.results import Results
+from tapgate.tools.bench.workload import Workload
+
+
+def place_engines(model: ModelFile, work: Workload, limits: Limits, device: Device) -> dict[str, Placement]:
+    """Every engine of the run, so that one that does not fit is refused before any is loaded.
+
+    Plain decode gets an engine without the draft, as `generate --mtp 0` does. Several slots share that engine unless
+    they would change its placement.
+    """
+    plain = Setup(ctx=work.ctx)
+    engines = {"plain": place(model, plain, limits, device)}
+    if work.slots > 1 and 0 in work.contexts:
+        short = replace(work, contexts=(0,), prefill=0, depths=())
+        engines["slots"] = place(model, Setup(ctx=short.ctx, slots=work.slots), limits, device)
+        with suppress(BadInput):
+            shared = place(model, replace(plain, slots=work.slots), limits, device)
+            if replace(shared.setup, slots=1) == engines["plain"].setup:
+                engines = {"plain": shared}
+    if work.depths:
+        engines["drafted"] = place(model, replace(plain, depth=work.depths[-1]), limits, device)
+    return engines
+
+
+def measure(
+    model: ModelFile,
+    engines: dict[str, Placement],
+    device: Device,
+    work: Workload,
+    results: Results,
+    progress: Callable[[str], None],
+) -> None:
+    for role, placed in engines.items():
+        depths = work.depths if role == "drafted" else (0,)
+        own = replace(work, contexts=(0,), prefill=0) if role == "slots" else work
+        with loaded(model, placed, device, own, results, progress) as session:
+            if role != "slots":
+                session.one_slot(depths)
+                if work.profile:
+                    session.profiles(depths)
+            if placed.setup.slots > 1:
+                session.many_slots()
