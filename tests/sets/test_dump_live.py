@@ -10,6 +10,8 @@ from click.testing import CliRunner
 from gguf import GGUFReader, GGUFValueType, GGUFWriter
 from small_sets import tree
 
+from tapgate.gates.judge import Judge, Run
+from tapgate.gates.oracle.precision import LLAMA_CPP
 from tapgate.model.file import open_model
 from tapgate.refsets import Recorder, defaults
 from tapgate.refsets.reader import open_set
@@ -41,6 +43,12 @@ def assert_same_taps(part, whole):
             assert torch.equal(part.read(index, name), whole.read(index, name)), (index, name)
 
 
+def assert_explained(taps, path=defaults.MODEL):
+    """Every tap follows from what the set stores, so the oracle takes none on trust."""
+    (outcome,) = Judge(open_model(path)).judge(Run(taps, LLAMA_CPP, pairing=taps.info.pairing, spans=False))
+    assert (outcome.clause("explained").verdict, outcome.failure, list(outcome.given)) == ("pass", None, [])
+
+
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     return dumped(tmp_path_factory.mktemp("whole") / "set", *PROMPT, "--chunk", 10)
@@ -52,6 +60,7 @@ def test_a_set_covers_every_kind_of_step_and_says_how_it_was_made(whole):
     verified = next(step for step in whole.steps if step.rows == 4)
     assert [step.chained for step in proposals] == [False, True, True]
     assert tuple(step.tokens[0] for step in proposals) == verified.tokens[:3]
+    assert_explained(whole)
     assert whole.info.model == open_model(defaults.MODEL).identity()
     assert (whole.info.producer.backend, whole.info.producer.settings["flash_attention"]) == ("cpu", False)
 
@@ -80,6 +89,7 @@ def test_the_embedded_set_is_what_a_dump_gives(tmp_path):
 def test_some_layers_keep_their_inputs(tmp_path, whole):
     part = dumped(tmp_path / "set", *PROMPT, "--chunk", 10, "--layers", "2")
     assert_same_taps(part, whole)
+    assert_explained(part)
     assert part.info.layers == (2,)
     others = {name for name in part.names(0) if not name.endswith("-2")}
     assert others == {"model.input_embed", "l_out-1", "l_out-3", "h_nextn", "result_output"}
@@ -96,6 +106,7 @@ def test_some_steps_keep_the_history_that_they_need(tmp_path, whole):
     assert set(part.names(4)) == set(whole.names(4))
     assert set(part.names(9)) == {"mtp_Kcur-4", "mtp_Vcur-4", "draft.h_nextn"}
     assert not part.names(11)
+    assert_explained(part)
 
 
 @pytest.mark.parametrize(
@@ -175,6 +186,7 @@ def test_like_follows_slots_rollbacks_and_restarts(tmp_path):
     recorder = recorded(tmp_path / "taps", steps)
     taps = dumped(tmp_path / "set", "-m", model.path, "--like", tmp_path / "taps")
     assert taps.steps == recorder.steps
+    assert_explained(taps, model.path)
     assert torch.equal(taps.read(6, "state_predelta-0"), taps.read(1, "new_state-0"))
     assert torch.equal(taps.read(7, "h_nextn"), taps.read(0, "h_nextn"))
     for name in ("new_state-0", "conv_state_last-0"):  # the same five tokens, with and without detours
@@ -185,12 +197,14 @@ def test_like_follows_slots_rollbacks_and_restarts(tmp_path):
 @pytest.mark.parametrize("pairing", ["zero-row", "shifted"])
 def test_like_feeds_the_draft_by_the_declared_pairing(tmp_path, pairing):
     draft = {"graph": "draft"}
-    steps = [([1, 2, 3], {}), ([2, 3, 4], draft | {"keep": 2}), ([5], draft | {"chained": True})]
+    walked = [2, 3, 4] if pairing == "shifted" else [1, 2, 3]
+    steps = [([1, 2, 3], {}), (walked, draft | {"keep": 2}), ([5], draft | {"chained": True})]
     recorded(tmp_path / "taps", steps, pairing)
     taps = dumped(tmp_path / "set", "--like", tmp_path / "taps")
     hidden = taps.read(0, "h_nextn")
     fed = hidden if pairing == "shifted" else torch.cat([torch.zeros(1, 256), hidden[:2]])
     assert taps.info.pairing == pairing
+    assert_explained(taps)
     assert torch.equal(taps.read(1, "mtp_h_input-4"), fed)
     assert torch.equal(taps.read(2, "mtp_h_input-4"), taps.read(1, "draft.h_nextn")[1:2])
 
