@@ -64,3 +64,7 @@ WEIGHTS_GROUP_STEPS = 1.0
 # PIN(2026-12-25): and as a share of those rows' size. Zeros score 1 and unrelated rows about 1.4; ggml's IQ2_XXS
 # reached 0.88 on outlier columns under very uneven importance.
 WEIGHTS_GROUP_SHARE = 0.95
+
+# PIN(2026-12-25): a decode kernel's relative error, given its own inputs and the same cache contents. This is the
+# engine's promise, about 170 float32 roundoffs, and it stands beside the computed bands.
+DECODE_ERROR = 1e-5

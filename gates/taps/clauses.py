@@ -1,0 +1,68 @@
+"""The claims that the oracle judges."""
+
+import math
+from collections.abc import Sequence
+
+from tapgate.gates import pins
+from tapgate.gates.judge import Held, Outcome, Run, Score
+from tapgate.gates.judge.taps import nodes_by_name
+from tapgate.gates.oracle.precision import ENGINE, LLAMA_CPP
+from tapgate.gates.taps.names import engine_taps, stem_of
+from tapgate.gates.taps.scripts import PREFILL
+from tapgate.gates.verdict import Clause, Failure
+from tapgate.model.spec import Spec
+from tapgate.refsets.source import TapSource
+
+
+def engine_run(spec: Spec, taps: TapSource) -> Run:
+    """Our engine's taps, none of which may be missing."""
+    names = {graph: engine_taps(spec, graph, taps.info.layers) for graph in {step.graph for step in taps.steps}}
+
+    def required(index: int) -> set[str]:
+        return names[taps.steps[index].graph] if taps.steps[index].tapped else set()
+
+    return Run(taps, ENGINE, spans=False, required=required)
+
+
+def reference_run(reference: TapSource) -> Run:
+    return Run(reference, LLAMA_CPP, spans=False)
+
+
+def held_to_set(spec: Spec, forced: TapSource, reference: TapSource) -> Held:
+    return Held(engine_run(spec, forced), reference_run(reference), forced=True)
+
+
+def decode_is_within_its_bound(spec: Spec, judged: Sequence[tuple[TapSource, Outcome]]) -> Clause:
+    """Each tap's relative L2 error over all its decode rows.
+
+    A tap that is one value wide can cancel to nearly nothing in a few rows, so its layers are taken together.
+    """
+    nodes = nodes_by_name(spec)
+    scores: dict[str, Score] = {}
+    worst_tap: dict[str, str] = {}
+    for taps, outcome in judged:
+        for (step, tap), score in outcome.by_step.items():
+            if taps.steps[step].precision != PREFILL and score.rows:
+                op = stem_of(tap) if nodes[tap][0].shape == (1,) else tap
+                if op not in scores or score.ratio > scores[op].ratio:
+                    worst_tap[op] = tap
+                scores[op] = scores[op].joined(score) if op in scores else score
+    errors = {op: _relative_error(score) for op, score in scores.items()}
+    name, bound = "decode_is_within_its_bound", pins.DECODE_ERROR
+    if not errors:
+        return Clause.judged(name, 0, "no decode step was judged")
+    failure = None
+    if op := next((op for op, error in errors.items() if not error <= bound), ""):
+        tap, score = worst_tap[op], scores[op]
+        message = (
+            f"{tap} step {score.step} row {score.row}: error {errors[op]:.1e} over its decode rows, bound {bound:.0e}"
+        )
+        failure = Failure(message, tap, score.step, score.row, errors[op], bound)
+    worst = max(errors, key=errors.__getitem__)
+    return Clause.judged(name, len(errors), f"worst {worst} at {errors[worst]:.1e}; bound {bound:.0e}", failure)
+
+
+def _relative_error(score: Score) -> float:
+    if score.error_squares == 0:
+        return 0.0
+    return math.sqrt(score.error_squares / score.value_squares) if score.value_squares else math.inf
