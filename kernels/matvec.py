@@ -14,6 +14,7 @@ from tapgate.kernels.primitives import await_inputs, prefetch
 from tapgate.kernels.products import row_products, span_for
 from tapgate.kernels.stream import Normed, load_squares, norm_factor, publish
 
+MAX_OUTPUTS = 8
 TILE_WORDS = 80  # packed words that a thread holds at once
 NORM_SPAN = tl.constexpr(4096 if INTERPRETED else 128)  # channels of the finished norm that one program writes
 
@@ -23,7 +24,7 @@ def outputs_per_program(matrix: Packed) -> int:
     if INTERPRETED:
         return min(pow2(matrix.rows), 2**18 // pow2(matrix.units))
     fit = pow2(TILE_WORDS * matrix.units // matrix.row_words + 1) // 2
-    return max(1, min(8, fit, pow2(matrix.rows // 256 + 1) // 2))
+    return max(1, min(MAX_OUTPUTS, fit, pow2(matrix.rows // 256 + 1) // 2))
 
 
 def _row_tiles(count: int) -> tuple[int, int]:

@@ -10,14 +10,14 @@ from tapgate.kernels.formats.fields import lanes
 from tapgate.kernels.launch import INTERPRETED, inline, pow2
 from tapgate.kernels.primitives import ON_CARD
 
-MAX_WARPS = 4
+WARPS = (4, 2)  # the first of these that divides a row, or else 1
 
 
 def span_for(units: int) -> int:
     """Units taken at once. On a card, one for each thread of the program."""
     if INTERPRETED:
         return pow2(units)
-    return next((32 * warps for warps in (MAX_WARPS, 2) if units % (32 * warps) == 0), 32)
+    return next((32 * warps for warps in WARPS if units % (32 * warps) == 0), 32)
 
 
 @inline
