@@ -41,6 +41,7 @@ class NotFinite(BadInput):
 
     def __init__(self, slot: int, position: int) -> None:
         super().__init__(f"slot {slot}'s logits at or after position {position} are not finite")
+        self.slot = slot
 
 
 class _Mailbox:

@@ -122,7 +122,9 @@ def _cursor_too_far() -> Iterator[None]:
             skew(decoder.engine)[slot] = len(tokens) <= len(proposals)
         return outcomes
 
-    def propose(original: Original, engine: Engine, link: int) -> Tensor:
+    def propose(original: Original, engine: Engine, link: int, **given: Any) -> Any:
+        if given:  # the straight walk places its own steps
+            return original(engine, link, **given)
         engine.caches.lengths += excess[id(engine)]
         logits: Tensor = original(engine, link)
         engine.caches.lengths -= excess[id(engine)]

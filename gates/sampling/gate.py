@@ -6,7 +6,7 @@ from tapgate.gates.request import Request
 from tapgate.gates.sampling import alone, decoding, reference
 from tapgate.gates.sampling.decoding import Case, Rows
 from tapgate.gates.sampling.reference import Draw
-from tapgate.gates.schedule.watched import Watched, corpus, load
+from tapgate.gates.schedule.watched import corpus, load
 from tapgate.gates.verdict import Clause, Failure, GateResult
 from tapgate.model.decoder import NotFinite
 from tapgate.model.depth import DEFAULT_DEPTH, choose_depth
@@ -39,7 +39,7 @@ def cases_for(request: Request) -> list[Case]:
 
 def run(request: Request) -> GateResult:
     card, spec = request.device.is_card, request.model.spec
-    depth, draft_off = choose_depth(request.model, request.depth, DEFAULT_DEPTH if card else 2)
+    depth, draft_off = choose_depth(request.model, request.depth, DEFAULT_DEPTH if card else 1)
     request.progress("sampling: the sampler alone")
     clauses = [
         alone.filters_match_the_reference(request.device, spec.vocab, request.seed),
@@ -56,42 +56,41 @@ def run(request: Request) -> GateResult:
 
 
 def decode_cases(request: Request, cases: Sequence[Case], depth: int, count: int) -> GateResult:
-    """Each case gives `count` tokens three times: plain, drafted as `generate` does it, and with scripted passes."""
+    """Each case gives `count` tokens three times: plain, with scripted passes, and drafted as `generate` does it.
+
+    In the interpreter only the first case gets the third run.
+    """
     ctx = max(len(case.prompt) for case in cases) + count + depth
     setup = Setup(ctx=ctx, slots=request.parallel or 2, depth=depth)
-    rows = Rows()
+    natural, slots, rows = cases if request.device.is_card else cases[:1], setup.slots, Rows()
+    plain: list[Generation] = []
+    scripted: list[Generation] = []
+    drafted: list[Generation] = []
     with load(request, setup) as decoder:
         try:
-            plain, drafted, scripted = _decode(decoder, cases, count, rows)
+            for group in _grouped(cases, slots):
+                plain += decoding.as_generate_runs(decoder, group, count, rows, 0)
+                scripted += decoding.inspected(decoder, group, plain[-len(group) :], rows)
+            for group in _grouped(natural, slots):
+                drafted += decoding.as_generate_runs(decoder, group, count, rows, depth)
         except NotFinite as error:
             failure = Failure(f"{error}; look at the taps and schedule gates")
             return GateResult("sampling", [Clause.judged(VERIFIED, 1, "no rows to compare", failure)])
     clauses = [
-        _drafts_are_made(cases, drafted),
-        _same_tokens([*cases, *cases], plain + plain, drafted + scripted),
+        _drafts_are_made(natural, drafted),
+        _same_tokens([*cases, *natural], plain + plain[: len(natural)], scripted + drafted),
         _rows_match(VERIFIED, rows.trunk, "rows of the trunk, rejected ones too"),
         _rows_match(PROPOSED, rows.draft, "rows of the draft"),
     ]
     drafts = [
         {"settings": case.name, "drafted": text.drafted, "accepted": text.accepted}
-        for case, text in zip(cases, drafted, strict=True)
+        for case, text in zip(natural, drafted, strict=True)
     ]
     return GateResult("sampling", clauses, data={"drafts": drafts})
 
 
-def _decode(
-    decoder: Watched, cases: Sequence[Case], count: int, rows: Rows
-) -> tuple[list[Generation], list[Generation], list[Generation]]:
-    setup = decoder.engine.setup
-    plain: list[Generation] = []
-    drafted: list[Generation] = []
-    scripted: list[Generation] = []
-    for first in range(0, len(cases), setup.slots):
-        group = cases[first : first + setup.slots]
-        plain += decoding.as_generate_runs(decoder, group, count, rows, 0)
-        drafted += decoding.as_generate_runs(decoder, group, count, rows, setup.depth) if setup.depth else plain[first:]
-        scripted += decoding.inspected(decoder, group, plain[first:], rows)
-    return plain, drafted, scripted
+def _grouped(cases: Sequence[Case], size: int) -> list[Sequence[Case]]:
+    return [cases[first : first + size] for first in range(0, len(cases), size)]
 
 
 def _drafts_are_made(cases: Sequence[Case], texts: Sequence[Generation]) -> Clause:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tapgate.gates.schedule.tracks import NATURAL, STEP, Move, Track, keeping
-from tapgate.gates.schedule.truth import plain_run, walk_straight
+from tapgate.gates.schedule.truth import plain_run
 from tapgate.gates.schedule.watched import Watched
 from tapgate.kernels.tiles import KEY_ROWS
 from tapgate.model.decoder import DRAFTED
@@ -47,9 +47,7 @@ class Composer:
         moves = [*moves, *[keeping(depth + 1)] * bool(ending)]
         moves = moves if depth else [STEP] * len(moves)
         count += sum(move.keep or (depth + 1 if move.kind is DRAFTED else 1) for move in moves)
-        truth = plain_run(self.decoder, prompt, sampling, count)
-        if depth and self.walk:
-            walk_straight(self.decoder, truth)
+        truth = plain_run(self.decoder, prompt, sampling, count, walk=self.walk and depth > 0)
         last = len(truth.tokens) - (depth + 1) // 2
         limit, stop = last if ending == "limit" else None, (truth.tokens[last - 1],) if ending == "stop" else ()
         return Track(name, truth, [*found, *moves], limit, stop)

@@ -45,7 +45,7 @@ def _against_plain(run: Run, turn: Turn, owed: cases.Due) -> str | None:
     if found := _differ(turn.logits[:rows], wanted, "the logits", "the plain run", len(truth.prompt) + turn.done - 1):
         return found
     if (turn.tokens, turn.finish) != (owed.tokens, owed.finish):
-        got, wanted_text = (f"{each.tokens} and {each.finish or 'no'} finish" for each in (turn, owed))
+        got, wanted_text = (f"{each.tokens} (finish: {each.finish or 'none'})" for each in (turn, owed))
         return f"gave {got}, and the plain run gives {wanted_text}"
     return None
 

@@ -58,7 +58,8 @@ class Schedule:
 
 
 def solo(track: Track) -> Schedule:
-    return Schedule(f"{track.name}, alone", [{0: track}, *({0: move} for move in track.moves)], alone=True)
+    parts: list[Track | Move] = [track, *track.moves]
+    return Schedule(f"{track.name}, alone", [{0: part} for part in parts], alone=True)
 
 
 def weave(title: str, tracks: Sequence[Track], slots: int, rng: random.Random, absence: float) -> Schedule:

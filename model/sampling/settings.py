@@ -49,6 +49,11 @@ class Sampling:
         for name, setting in _SETTINGS.items():
             _check(name, getattr(self, name), setting.flag)
 
+    def __str__(self) -> str:
+        """The flags that ask for these settings."""
+        changed = (name for name in _SETTINGS if getattr(self, name) != getattr(Sampling, name))
+        return " ".join(f"{_SETTINGS[name].flag} {getattr(self, name)}" for name in changed) or "--temp 0"
+
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
