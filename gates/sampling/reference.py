@@ -40,21 +40,26 @@ def penalise(logits: Reals, history: Sequence[int], sampling: Sampling) -> tuple
     return scores, sizes
 
 
-def survivors(scores: Reals, sampling: Sampling, slack: float = 0.0) -> Tokens:
-    """The tokens that pass the filters, best first; a tie goes to the lower token. `slack` widens top-p and min-p."""
-    top_k = 1 if sampling.greedy else min(sampling.top_k, len(scores)) if sampling.top_k > 0 else len(scores)
-    contenders = np.flatnonzero(scores >= np.partition(scores, -top_k)[-top_k])
-    order = contenders[np.argsort(-scores[contenders], kind="stable")][:top_k]
-    odds = np.exp(scores[order] - scores[order[0]])
+def top_k(scores: Reals, sampling: Sampling) -> Tokens:
+    """The k best tokens, best first. A tie goes to the lower token."""
+    k = 1 if sampling.greedy else min(sampling.top_k, len(scores)) if sampling.top_k > 0 else len(scores)
+    contenders = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+    return contenders[np.argsort(-scores[contenders], kind="stable")][:k]
+
+
+def surviving(best_first: Reals, sampling: Sampling, slack: float = 0.0) -> int:
+    """How many of these scores pass top-p and min-p, each widened by `slack`."""
+    odds = np.exp(best_first - best_first[0])
     passed = odds >= sampling.min_p * (1 - slack)
     if sampling.top_p < 1:
         passed &= np.cumsum(odds) - odds < (sampling.top_p + slack) * odds.sum()
-    return order[: max(int(passed.sum()), 1)]
+    return max(int(passed.sum()), 1)
 
 
 def distribution(scores: Reals, sampling: Sampling) -> Reals:
     """The probability of each token."""
-    tokens = survivors(scores, sampling)
+    tokens = top_k(scores, sampling)
+    tokens = tokens[: surviving(scores[tokens], sampling)]
     odds = np.zeros_like(scores)
     odds[tokens] = np.exp((scores[tokens] - scores[tokens[0]]) / (sampling.temperature or 1))
     return odds / odds.sum()
@@ -87,23 +92,21 @@ def check_penalties(draw: Draw, where: str) -> Failure | None:
     )
 
 
-def check_filters(draw: Draw, where: str) -> Failure | None:
+def check_filters(draw: Draw, best_first: Reals, where: str) -> Failure | None:
     """Given the sampler's own scores, the order of tokens is exact, so the count names the set that was kept."""
-    scores = draw.scores.astype(np.float64)
-    least, most = (len(survivors(scores, draw.sampling, sign * pins.FILTER_SLACK)) for sign in (-1, 1))
+    least, most = (surviving(best_first, draw.sampling, sign * pins.FILTER_SLACK) for sign in (-1, 1))
     if least <= draw.kept <= most:
         return None
     expected = least if least == most else f"{least} to {most}"
     return Failure(f"{where}: the filters kept {draw.kept} tokens, and the reference keeps {expected}")
 
 
-def check_token(draw: Draw, where: str) -> Failure | None:
+def check_token(draw: Draw, tokens: Tokens, where: str) -> Failure | None:
     """The token must win the race of tempered score plus noise among those kept, or tie within rounding."""
-    scores, sampling = draw.scores.astype(np.float64), draw.sampling
-    tokens = survivors(scores, sampling, pins.FILTER_SLACK)[: max(draw.kept, 1)]
+    scores, sampling = draw.scores[tokens].astype(np.float64), draw.sampling
     if draw.token not in tokens:
         return Failure(f"{where}: drew token {draw.token}, which the reference's filters remove")
-    tempered = (scores[tokens] - scores[tokens[0]]) / (sampling.temperature or 1)
+    tempered = (scores - scores[0]) / (sampling.temperature or 1)
     race = tempered + noise(sampling.seed, len(draw.history) - 1, tokens)
     behind = float(race.max() - race[tokens == draw.token][0])
     if behind <= pins.DRAW_SLACK:
@@ -117,4 +120,8 @@ def check_token(draw: Draw, where: str) -> Failure | None:
 
 
 def check(draw: Draw, where: str) -> Failure | None:
-    return check_penalties(draw, where) or check_filters(draw, where) or check_token(draw, where)
+    if failure := check_penalties(draw, where):
+        return failure
+    scores = draw.scores.astype(np.float64)
+    order = top_k(scores, draw.sampling)
+    return check_filters(draw, scores[order], where) or check_token(draw, order[: draw.kept], where)

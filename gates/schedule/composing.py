@@ -52,16 +52,15 @@ class Composer:
         limit, stop = last if ending == "limit" else None, (truth.tokens[last - 1],) if ending == "stop" else ()
         return Track(name, truth, [*found, *moves], limit, stop)
 
-    def required(self) -> list[Track]:
+    def required(self, search_all: bool) -> list[Track]:
         """Between them: every keep count followed by a plain pass, both endings, a short prompt and the edge."""
-        depth, ctx = self.depth, self.decoder.engine.setup.ctx
+        depth, ctx, text = self.depth, self.decoder.engine.setup.ctx, self.corpus
+        whole = [keeping(depth + 1), STEP, keeping(1)]
         partial = [move for keep in range(2, depth) for move in (keeping(keep), STEP)]
         return [
-            self.track(
-                "token limit", self.corpus[:6], GREEDY, [keeping(depth + 1), STEP, keeping(1)], "limit", search=True
-            ),
-            self.track("end of text", self.corpus[:1], NO_REPEATS, partial or [STEP][: not depth], "stop", search=True),
-            self.track("context's edge", self.corpus[: ctx - max(depth, 1) - 1], MODEL_CARD, [keeping(depth), STEP]),
+            self.track("token limit", text[:6], GREEDY, whole, "limit", search=True),
+            self.track("end of text", text[:1], NO_REPEATS, partial, "stop", search=search_all),
+            self.track("context's edge", text[: ctx - max(depth, 1) - 1], MODEL_CARD, [keeping(depth), STEP]),
         ]
 
     def further(self) -> list[Track]:

@@ -46,7 +46,7 @@ def run(request: Request) -> GateResult:
 
 def _schedules(composer: Composer, rng: random.Random, card: bool) -> list[Schedule]:
     slots = composer.decoder.engine.setup.slots
-    required = composer.required()
+    required = composer.required(search_all=card)
     others = composer.further() if card else []
     drawn = max(4 if card else 0, slots - len(required) - len(others))
     others += [composer.drawn(f"random {i + 1}", rng, 12 if card else 2) for i in range(drawn)]

@@ -1,7 +1,7 @@
 """What a schedule is made of. A track is one text and the moves that its slot makes, pass by pass."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -116,16 +116,18 @@ class Mixing:
         return found
 
 
-def _mixing_cases(schedule: Schedule) -> Iterator[str]:
+def mixing_cases(schedule: Schedule) -> set[str]:
     mixing = Mixing()
+    found: set[str] = set()
     for beat in schedule.beats:
         if kinds := {slot: move.kind for slot, move in beat.items() if isinstance(move, Move)}:
-            yield from set().union(*mixing.cases(kinds).values())
+            found.update(*mixing.cases(kinds).values())
         for slot in beat.keys() - kinds.keys():
             mixing.start(slot)
+    return found
 
 
 def thorough_weave(title: str, tracks: Sequence[Track], slots: int) -> Schedule:
     """Of many weaves, the shortest that reaches the most ways of mixing slots. Nothing is run to find it."""
     candidates = (weave(title, tracks, slots, random.Random(seed), 0.3) for seed in range(200))
-    return min(candidates, key=lambda schedule: (-len(set(_mixing_cases(schedule))), len(schedule.beats)))
+    return min(candidates, key=lambda schedule: (-len(mixing_cases(schedule)), len(schedule.beats)))

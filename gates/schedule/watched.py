@@ -1,6 +1,7 @@
 """A decoder whose every pass can be inspected. The sampling gate uses it too."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -102,7 +103,8 @@ def load(request: Request, setup: Setup) -> Iterator[Watched]:
         request.progress(placed.notice)
     engine = Engine(request.model, placed.setup, request.device)
     try:
-        yield Watched(engine)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the interpreter's, on meeting NaN
+            yield Watched(engine)
     finally:
         engine.close()
 

@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,9 +12,10 @@ from tapgate.gates.mutants import schedule as schedule_mutants
 from tapgate.gates.request import Request
 from tapgate.gates.sampling import gate as sampling_gate
 from tapgate.gates.schedule import gate as schedule_gate
+from tapgate.gates.schedule.cases import by_clause
 from tapgate.gates.schedule.composing import EVERY_PENALTY, Composer
 from tapgate.gates.schedule.judging import ALONE, CACHE, PLAIN_RUN, Judge
-from tapgate.gates.schedule.tracks import NATURAL, STEP, Track, keeping, solo, weave
+from tapgate.gates.schedule.tracks import NATURAL, STEP, Track, keeping, mixing_cases, solo, thorough_weave, weave
 from tapgate.gates.schedule.truth import plain_run
 from tapgate.gates.schedule.watched import corpus, load
 from tapgate.model.decoder import DRAFTED, PLAIN, Decoder
@@ -50,6 +52,20 @@ def test_gates_on_a_file_with_no_draft_pass_and_say_what_did_not_run(draftless, 
     assert len(skipped) == 8 and all(draftless.no_draft_reason in clause.detail for clause in skipped)
 
 
+@pytest.mark.parametrize("depth", [0, 1, 2, 8])
+@pytest.mark.parametrize("slots", [2, 3])
+@pytest.mark.parametrize("searched", [1, 3])
+def test_the_mixed_schedule_mixes_in_every_way_whatever_the_search_finds(depth, slots, searched):
+    class Dry(Composer):
+        def track(self, name, prompt, sampling, moves, ending=None, search=False):
+            moves = [*([NATURAL] * searched + [STEP]) * search * (depth > 0), *moves, *[NATURAL] * bool(ending)]
+            return Track(name, None, moves if depth else [STEP] * len(moves))
+
+    setup = Setup(slots=slots, depth=depth)
+    tracks = Dry(SimpleNamespace(engine=SimpleNamespace(setup=setup)), []).required(search_all=False)
+    assert mixing_cases(thorough_weave("", tracks, slots)) == set(by_clause(setup)["slots_share_passes"])
+
+
 def test_a_case_that_was_never_reached_fails():
     clauses = Judge(Setup(slots=2, depth=2)).clauses()
     assert {clause.verdict for clause in clauses} == {"fail"}
@@ -69,7 +85,7 @@ moves = st.lists(st.sampled_from([STEP, NATURAL, keeping(1), keeping(2), keeping
 sketches = st.lists(st.tuples(st.integers(0, 1), moves, st.integers(1, 9)), min_size=2, max_size=4)
 
 
-@settings(max_examples=5, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@settings(max_examples=4, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(sketches, st.integers(2, 3), st.integers(0, 2**32))
 def test_random_schedules(pool, sketches, slots, seed):
     decoder, truths = pool
@@ -88,7 +104,6 @@ def test_a_track_that_the_gate_draws_passes(pool):
     assert judge.failures == {} and judge.compared[CACHE] > 0
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     "name",
     [

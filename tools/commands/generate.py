@@ -85,6 +85,8 @@ def command(
     chosen = select_device(device)
     placed = place(model, Setup(ctx=ctx, slots=parallel or 1, depth=depth), Limits(room, host_room, n_cpu_moe), chosen)
     lines = [f"device: {chosen.description}", *model.notices, placed.notice, f"sampling: {settings.describe()}"]
+    if ctx > model.spec.context:
+        lines.append(f"-c {ctx} is past the {model.spec.context} positions that the model declares")
     lines += [f"sampling: {key} is in the file, and is not applied" for key in settings.ignored]
     lines.append(f"draft: off, because {draft_off}" if draft_off else f"draft: on, depth {depth}")
     for line in filter(None, lines):
