@@ -99,6 +99,11 @@ def open_model(path: str | os.PathLike[str], draft: str | os.PathLike[str] | Non
     header, contents = _read(Path(path))
     if not contents.layers:
         raise BadInput(f"{shown(path, 4096)}: {DRAFT_ONLY}")
+    return assemble(header, contents, draft)
+
+
+def assemble(header: Header, contents: Contents, draft: str | os.PathLike[str] | None = None) -> ModelFile:
+    """The model of a file that has been read and has a trunk."""
     draft_path, drafted = (None, contents.draft) if draft is None else _separate_draft(Path(draft), contents.spec)
     tensors = contents.outer | contents.layers | drafted
     if drafted:

@@ -2,11 +2,13 @@ import json
 import subprocess
 import sys
 
+import pytest
 from click.testing import CliRunner
 from gguf_edits import draft_only
 
 from tapgate.refsets.defaults import MODEL
 from tapgate.tools.cli import main
+from tapgate.tools.fixture import tiny_model
 
 
 def check(*args):
@@ -49,6 +51,12 @@ def test_text_from_the_file_cannot_drive_the_terminal(file, tmp_path):
     output = check(file.write(tmp_path / "a\x1b")).stdout
     assert all(line.isprintable() and len(line) < 300 for line in output.split("\n"))
     assert "\n  can run        yes" not in output
+
+
+@pytest.mark.parametrize(("dimensions", "cause"), [({"head_dim": 96}, "96 wide"), ({"width": 80}, "multiple of 32")])
+def test_dimensions_that_the_kernels_do_not_take_cannot_run(tmp_path, dimensions, cause):
+    result = check(tiny_model(tmp_path / "m", **dimensions).path)
+    assert result.exit_code == 2 and cause in result.stdout
 
 
 def test_needs_a_file():

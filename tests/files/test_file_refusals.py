@@ -9,7 +9,7 @@ from gguf_edits import V, draft_only
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.gguf.header import read_header
-from tapgate.model.gguf.survey import survey
+from tapgate.model.survey import survey
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 22663387424\n"
 

@@ -9,9 +9,9 @@ import click
 
 from tapgate.gates.report.text import printable
 from tapgate.model.errors import BadInput
-from tapgate.model.gguf.survey import Survey, survey
 from tapgate.model.sizes import format_size
 from tapgate.model.spec import Spec
+from tapgate.model.survey import Survey, survey
 from tapgate.tools.console import print_json
 from tapgate.tools.options import PATH, json_option
 

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from tapgate.model.errors import BadInput
+from tapgate.model.file import assemble
 from tapgate.model.gguf.header import Header, shown
 from tapgate.model.gguf.layout import DRAFT_ONLY, read_contents
 from tapgate.model.gguf.shards import read_shards
+from tapgate.model.plan import Setup, make_plan
 from tapgate.model.spec import Spec
 
 
@@ -60,6 +62,8 @@ def survey(path: Path) -> Survey:
         header = read_shards(path)
         _add_container(found, header)
         contents = read_contents(header)
+        if contents.layers:  # planning refuses dimensions that the kernels do not take
+            make_plan(assemble(header, contents), Setup(ctx=1, draft=bool(contents.draft)))
     except BadInput as error:
         found.reason, found.draft_reason = str(error), "the file cannot run"
         return found
