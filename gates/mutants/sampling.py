@@ -1,5 +1,6 @@
 """Faults of sampling with a draft, which the sampling gate must catch."""
 
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,12 +14,12 @@ from tapgate.gates.request import Request
 from tapgate.gates.sampling import alone
 from tapgate.gates.sampling.gate import DRAFTS, PROPOSED, SAME_TOKENS, VERIFIED, cases_for, decode_cases
 from tapgate.gates.verdict import Clause
-from tapgate.kernels import sampling as kernels
 from tapgate.model.decoder import Decoder, Shape
 from tapgate.model.generation import Outcome
 from tapgate.model.sampling.sampler import Sampler
 
 Original = Callable[..., Any]
+kernels = pkgutil.resolve_name("tapgate.kernels.sampling")
 
 
 def _texts(request: Request) -> Sequence[Clause]:

@@ -1,5 +1,6 @@
 """Faults of rollback, slots and stopping, which the schedule gate must catch."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +12,6 @@ from torch import Tensor
 from tapgate.gates.mutants import schedule_trials as trials
 from tapgate.gates.mutants.mutant import Mutant, Plant, wrapping
 from tapgate.gates.schedule.judging import ALONE, CACHE, PROPOSALS
-from tapgate.kernels import sampling_accept
 from tapgate.model import draft
 from tapgate.model.decoder import PLAIN, Decoder, Kind
 from tapgate.model.engine import Engine
@@ -173,7 +173,7 @@ def _accept_without(name: str, value: int) -> Plant:
     def accept(original: Original, *args: Any, **tensors: Any) -> None:
         original(*args, **tensors | {name: torch.full_like(tensors[name], value)})
 
-    return wrapping(sampling_accept, "accept", accept)
+    return wrapping(pkgutil.resolve_name("tapgate.kernels.sampling_accept"), "accept", accept)
 
 
 def _timid_at_the_edge(original: Original, decoder: Decoder, slot: int, depth: int) -> bool:

@@ -10,8 +10,8 @@ from tapgate.gates.schedule.composing import NO_REPEATS, Composer
 from tapgate.gates.schedule.gate import hold
 from tapgate.gates.schedule.judging import ALONE, CACHE, PROPOSALS
 from tapgate.gates.schedule.tracks import STEP, Schedule, keeping, solo
-from tapgate.gates.schedule.watched import corpus, load
 from tapgate.gates.verdict import Clause
+from tapgate.gates.watched import corpus, load
 from tapgate.model.plan import Setup
 from tapgate.model.sampling.settings import GREEDY
 

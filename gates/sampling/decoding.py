@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tapgate.gates.sampling.reference import Draw
-from tapgate.gates.schedule.watched import Drawn, Watched, host_copy
+from tapgate.gates.watched import Drawn, Watched, host_copy
 from tapgate.model.generation import Generation, Outcome
 from tapgate.model.sampling.settings import Sampling
 

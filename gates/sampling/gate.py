@@ -6,8 +6,8 @@ from tapgate.gates.request import Request
 from tapgate.gates.sampling import alone, decoding, reference
 from tapgate.gates.sampling.decoding import Case, Rows
 from tapgate.gates.sampling.reference import Draw
-from tapgate.gates.schedule.watched import corpus, load
 from tapgate.gates.verdict import Clause, Failure, GateResult
+from tapgate.gates.watched import corpus, load
 from tapgate.model.decoder import NotFinite
 from tapgate.model.depth import DEFAULT_DEPTH, choose_depth
 from tapgate.model.generation import Generation

@@ -7,8 +7,8 @@ from typing import Literal
 
 from tapgate.gates.schedule.tracks import NATURAL, STEP, Move, Track, keeping
 from tapgate.gates.schedule.truth import plain_run
-from tapgate.gates.schedule.watched import Watched
-from tapgate.kernels.tiles import KEY_ROWS
+from tapgate.gates.watched import Watched
+from tapgate.model.boundaries import boundaries
 from tapgate.model.decoder import DRAFTED
 from tapgate.model.sampling.settings import GREEDY, MODEL_CARD, Sampling
 
@@ -68,7 +68,8 @@ class Composer:
         depth, ctx = self.depth, self.decoder.engine.setup.ctx
         keeps = range(1, depth + 2)
         pairs = [[move for second in keeps for move in (keeping(first), keeping(second))] for first in keeps]
-        crossings = [length for length in range(KEY_ROWS, 5 * KEY_ROWS, KEY_ROWS) if length < ctx]
+        tile = boundaries(self.decoder.engine.spec).positions[0]
+        crossings = range(tile, min(5 * tile, ctx), tile)
         return [
             *(
                 self.track(f"across {length}", self.corpus[: length - 6], GREEDY, pairs[i % len(pairs)], search=True)

@@ -10,9 +10,9 @@ from tapgate.gates.schedule.composing import Composer
 from tapgate.gates.schedule.judging import PLAIN_RUN, Judge
 from tapgate.gates.schedule.playing import Run, play
 from tapgate.gates.schedule.tracks import Schedule, solo, thorough_weave, weave
-from tapgate.gates.schedule.watched import Watched, corpus, load
 from tapgate.gates.verdict import Clause, Failure, GateResult
-from tapgate.kernels.tiles import KEY_ROWS, SPLITS
+from tapgate.gates.watched import Watched, corpus, load
+from tapgate.model.boundaries import boundaries
 from tapgate.model.decoder import NotFinite
 from tapgate.model.depth import DEFAULT_DEPTH, choose_depth
 from tapgate.model.placement import describe
@@ -24,7 +24,7 @@ def run(request: Request) -> GateResult:
     depth, draft_off = choose_depth(request.model, request.depth, DEFAULT_DEPTH if card else 2)
     search = 8 if card else 3
     longest_track = 12 + search + (depth + 1) * (depth + 6) // 2
-    boundary = KEY_ROWS * (SPLITS if card else 1)  # of decode attention; the pass at the context's edge straddles it
+    boundary = boundaries(request.model.spec).positions[-1 if card else 0]  # the pass at the edge straddles it
     ctx = min(max(boundary + 2, longest_track), request.model.spec.context)
     setup = Setup(ctx=ctx, slots=request.parallel or (3 if card else 2), depth=depth)
     with load(request, setup) as decoder:

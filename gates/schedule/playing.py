@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.schedule.tracks import STEP, Mixing, Move, Schedule, Track
-from tapgate.gates.schedule.watched import Watched, host_copy
+from tapgate.gates.watched import Watched, host_copy
 from tapgate.model.decoder import DRAFTED, NotFinite
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.schedule.tracks import Truth
-from tapgate.gates.schedule.watched import Watched, host_copy
+from tapgate.gates.watched import Watched, host_copy
 from tapgate.model.decoder import PLAIN
 from tapgate.model.recording import Tapper
 from tapgate.model.sampling.settings import Sampling

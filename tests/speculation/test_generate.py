@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from tapgate.gates.request import Request
 from tapgate.gates.schedule.truth import plain_run
-from tapgate.gates.schedule.watched import load
+from tapgate.gates.watched import load
 from tapgate.model.engine import Engine
 from tapgate.model.file import open_model
 from tapgate.model.generation import Generation

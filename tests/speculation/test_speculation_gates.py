@@ -17,7 +17,7 @@ from tapgate.gates.schedule.composing import EVERY_PENALTY, Composer
 from tapgate.gates.schedule.judging import ALONE, CACHE, PLAIN_RUN, Judge
 from tapgate.gates.schedule.tracks import NATURAL, STEP, Track, keeping, mixing_cases, solo, thorough_weave, weave
 from tapgate.gates.schedule.truth import plain_run
-from tapgate.gates.schedule.watched import corpus, load
+from tapgate.gates.watched import corpus, load
 from tapgate.model.decoder import DRAFTED, PLAIN, Decoder
 from tapgate.model.engine import Engine
 from tapgate.model.errors import BadInput

@@ -1,4 +1,4 @@
-"""A decoder whose every pass can be inspected. The sampling gate uses it too."""
+"""A decoder whose every pass can be inspected, for the schedule and sampling gates."""
 
 import math
 import warnings
