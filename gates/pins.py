@@ -18,9 +18,13 @@ SAMPLING_DRAWS = 8192
 # PIN(2026-12-25): the chance that those tests fail a correct sampler at some seed. Looser: smaller.
 SAMPLING_FALSE_ALARM = 1e-6
 
-# PIN(2026-12-25): a band is this many estimated standard deviations of a row's rounding error. A one-wide tap with
-# exactly that Gaussian error leaves it once in 5e8 rows; the estimates are upper ones, and wider rows stray less.
+# PIN(2026-12-25): a band is this many estimated standard deviations of a row's rounding error. A row whose error
+# is one Gaussian draw along a single direction leaves it once in 5e8; the estimates are upper ones.
 SIGMAS = 6.0
+
+# PIN(2026-12-25): a band also has this many deviations of the row's most uncertain element. A narrow row cannot average
+# out the correlation between its inputs' errors: llama.cpp's one-wide gate, carried through a trained layer, reaches 4.
+PEAK_SIGMAS = 4.0
 
 # PIN(2026-12-25): an error is carried through a curved op by its secant over this many deviations, not by its slope,
 # which is near zero on the flat side of a sigmoid however uncertain the input.
@@ -37,8 +41,7 @@ SUM_GROWTH = 1 / 16
 # PIN(2026-12-25): the same for a norm. Its serial sum of squares adds about 1/16, and the root halves the deviation.
 NORM_GROWTH = 1 / 64
 
-# PIN(2026-12-25): the same in f16 units, for ggml's sums in f16. Tensor cores round once in 16 terms; its CPU flash
-# attention rounds at every term, and stays inside at under half the band.
+# PIN(2026-12-25): the same in f16 units, for ggml's F16 matmul on a card, which sums in f16, rounding once in 16 terms.
 HALF_SUM_GROWTH = 1 / 64
 
 # PIN(2026-12-25): bias that each term adds to a tensor core's f32 sum, in units: it truncates once in 16 terms.

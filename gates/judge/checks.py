@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapgate.gates import pins
 from tapgate.gates.judge.outcome import Score
 from tapgate.gates.judge.walk import Walk, batches
-from tapgate.gates.oracle import routing
+from tapgate.gates.oracle import estimate, routing
 from tapgate.gates.oracle.estimate import Estimate, concat
 from tapgate.gates.oracle.nodes import Key, Node, Role
 from tapgate.gates.oracle.timeline import Piece
@@ -78,8 +77,7 @@ class Check:
 
 
 def _rows(difference: Tensor, variance: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    band = pins.SIGMAS * variance.flatten(1).sum(1).sqrt()
-    return difference.flatten(1).norm(dim=1), band, value.flatten(1).norm(dim=1)
+    return difference.flatten(1).norm(dim=1), estimate.band(variance.flatten(1)), value.flatten(1).norm(dim=1)
 
 
 def _scores(choices: Sequence[Estimate]) -> Estimate:

@@ -9,7 +9,8 @@ from tapgate.gates.judge.outcome import Score
 from tapgate.gates.judge.plan import Plan
 from tapgate.gates.judge.runs import Run
 from tapgate.gates.judge.walk import Walk
-from tapgate.gates.oracle.faults import FAULTS, WRONG_TOKEN
+from tapgate.gates.oracle.faults import FAULTS
+from tapgate.gates.oracle.faults.draft import WRONG_TOKEN
 from tapgate.gates.oracle.nodes import Key, Stage
 from tapgate.gates.oracle.precision import Precision
 from tapgate.gates.oracle.timeline import Piece

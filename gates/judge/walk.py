@@ -15,7 +15,7 @@ from tapgate.gates.oracle.weights import Weights
 
 # Of the widest tap, in one batch of rows. A CPU decodes slowly, so it takes more rows for each decoding.
 ELEMENTS_AT_ONCE = {"cuda": 1 << 21, "cpu": 1 << 24}
-HEAD_ROWS = 64
+LEAST_ROWS = 32
 
 
 class Walk:
@@ -83,7 +83,7 @@ def batches(
 
 def _waves(stage: Stage, pieces: Sequence[Piece], walks: Sequence[Walk], device: str) -> Iterator[list[Piece]]:
     widest = max(math.prod(node.shape) for node in stage.nodes if not node.state)
-    limit = max(HEAD_ROWS, ELEMENTS_AT_ONCE[device] // widest)
+    limit = max(LEAST_ROWS, ELEMENTS_AT_ONCE[device] // widest)
     wave: list[Piece] = []
     for piece in pieces:
         if wave and (

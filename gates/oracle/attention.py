@@ -87,7 +87,7 @@ def _attend(q: Estimate, k: Estimate, v: Estimate, scale: float, precision: Prec
     summed = precision.accumulating(cached) + unit(operands) ** 2 / 3
     floor = underflow(operands) ** 2
     if precision.activations == "ggml":
-        summed += F16**2 * (1 + pins.HALF_SUM_GROWTH * cached)
+        summed += F16**2 * (1 + pins.SUM_GROWTH * cached)  # it may sum in f16, a term at a time
     weighted = (p_squares * summed + floor * (p > 0)) @ v_squares + p_squares @ v.variance + o_squares * summed
 
     # Repeated tokens repeat their errors, which then do not average out: they scale the output as a whole.
@@ -96,5 +96,5 @@ def _attend(q: Estimate, k: Estimate, v: Estimate, scale: float, precision: Prec
         (p * (1 - p) * of_scores).sum(-1, keepdim=True) + (1 - p_squares.sum(-1, keepdim=True)) * of_values
     ).clamp(0, 1)
 
-    variance = moved.clamp(min=0) + weighted + o_squares * repeated + floor * pins.HALF_SUM_GROWTH * cached
+    variance = moved.clamp(min=0) + weighted + o_squares * repeated + floor * pins.SUM_GROWTH * cached
     return Estimate(out, (variance + precision.result(o_squares, f32_units=pins.FUNCTION_UNITS)).transpose(0, 1))

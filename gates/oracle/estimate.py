@@ -48,6 +48,11 @@ class Estimate:
         return Estimate(self.value, self.variance + variance)
 
 
+def band(variance: Tensor) -> Tensor:
+    """How far a correct engine's row, the last axis, may lie from the oracle's."""
+    return pins.SIGMAS * variance.sum(-1).sqrt() + pins.PEAK_SIGMAS * variance.amax(-1).sqrt()
+
+
 def concat(parts: Sequence[Estimate], dim: int = 0) -> Estimate:
     if len(parts) == 1:
         return parts[0]

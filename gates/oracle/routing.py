@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapgate.gates import pins
-from tapgate.gates.oracle import ops
+from tapgate.gates.oracle import estimate, ops
 from tapgate.gates.oracle.estimate import Estimate
 from tapgate.gates.oracle.precision import F32, Precision, underflow, unit
 
@@ -43,7 +43,7 @@ def choose(logits: Estimate, used: int, precision: Precision) -> Choice:
 def _margins(ranked: Estimate, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """How far each expert outscores each chosen one [R, K, E], and the band of that margin."""
     mine = ranked.map(lambda x: x.gather(1, chosen)[..., None])
-    return ranked.value[:, None] - mine.value, pins.SIGMAS * (ranked.variance[:, None] + mine.variance).sqrt()
+    return ranked.value[:, None] - mine.value, estimate.band((ranked.variance[:, None] + mine.variance)[..., None])
 
 
 def _passed_over(ranked: Estimate, chosen: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tapgate.gates.oracle.dequant import dequantize
 from tapgate.model.file import ModelFile
 
-AT_ONCE = 1 << 24  # weights decoded together
+AT_ONCE = {"cuda": 1 << 24, "cpu": 1 << 20}  # weights decoded together: few launches, or few cache misses
 KEPT = 1 << 24  # decoded weights kept for reuse: all of a small model
 
 
@@ -40,6 +40,7 @@ class Weights:
     def __init__(self, model: ModelFile, device: str) -> None:
         self.model = model
         self.device = torch.device(device)
+        self._at_once = AT_ONCE[self.device.type]
         self._decoded: dict[str, Matrix] = {}
         self._packed: dict[str, Tensor] = {}
 
@@ -55,7 +56,7 @@ class Weights:
 
     def row_blocks(self, name: str) -> Iterator[Matrix]:
         rows, columns = self.model.tensors[name].shape
-        step = max(1, AT_ONCE // columns)
+        step = max(1, self._at_once // columns)
         if rows <= step:
             yield self._whole(name)
             return
@@ -65,7 +66,7 @@ class Weights:
 
     def experts_at_once(self, name: str) -> int:
         _, rows, columns = self.model.tensors[name].shape
-        return max(1, AT_ONCE // (rows * columns))
+        return max(1, self._at_once // (rows * columns))
 
     def experts(self, name: str, chosen: Tensor) -> Matrix:
         """The matrices of the experts in `chosen`, a tensor on the device."""
