@@ -118,7 +118,7 @@ def attention_merge_kernel(
 def attention_decode(
     layer: AttentionLayer, batch: Batch, rows: AttentionRows, sums: Tensor, stats: Tensor, operand: Tensor
 ) -> None:
-    """Attention and its output gate. For each row, head and split, `sums` has room for `dim` values and `stats` for 2."""
+    """Attention and its output gate. For each row, head and split, `sums` holds `dim` values and `stats` two."""
     columns = rows.q.shape[1]
     heads, splits = columns // layer.dim, {"DIM": layer.dim, "SPLITS": tiles.SPLITS, "BLOCK": tiles.KEY_ROWS}
     group = heads // layer.kv_heads

@@ -51,7 +51,7 @@ def delta_decode_kernel(
     HEADS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program takes `HEADS` value heads through one run's rows. Heads that share a key head write the same q and k."""
+    """A program takes `HEADS` value heads through a run's rows. Heads that share a key head write the same q and k."""
     KEYS: tl.constexpr = KEY_HEADS * DIM
     VALUES: tl.constexpr = VALUE_HEADS * DIM
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES

@@ -113,7 +113,7 @@ def delta_step(
     log_decay: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tuple:
-    """One token. The state is [heads, k, v]; q and k are [heads, k, 1]; v is [heads, 1, v]; the gates are [heads, 1, 1]."""
+    """One token. The state is [heads, k, v], q and k [heads, k, 1], v [heads, 1, v], and the gates [heads, 1, 1]."""
     state *= tl.exp(log_decay)
     state += k * (strength * (v - tl.sum(state * k, axis=1, keep_dims=True)))
     return state, tl.sum(state * q, axis=1, keep_dims=True) * (DIM**-0.5)

@@ -60,7 +60,7 @@ def _remembered(function: Callable[[Any], Any], key: Callable[[Any], Hashable]) 
 
 
 def _patch_language_once() -> None:
-    """The interpreter rebinds all of `tl` at every call and restores it after. A process that interprets never compiles."""
+    """The interpreter rebinds all of `tl` at each call and restores it after, for a compile that never comes."""
     patch = interpreter._patch_lang
 
     def keep_patched(function: Any) -> Any:

@@ -43,10 +43,11 @@ class Launch:
     @property
     def options(self) -> dict[str, Any]:
         """A kernel with an `EARLY` parameter may start before the one ahead of it ends, on cards that allow it."""
+        options = {"enable_fp_fusion": True, **self.keywords}  # Triton's own default differs between versions
         if "EARLY" not in self.kernel.arg_names:
-            return self.keywords
+            return options
         early = capability() >= 90
-        return {**self.keywords, "EARLY": early, "launch_pdl": early}
+        return {**options, "EARLY": early, "launch_pdl": early}
 
     def run(self) -> None:
         self.kernel[self.grid](*self.args, **self.options)

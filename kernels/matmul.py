@@ -85,6 +85,8 @@ def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None
     experts = matrix.rows // outputs
     step = matrix.units & -matrix.units  # the largest power of two that divides a row
     block, step = (min(pow2(outputs), 1024), min(step, 16)) if INTERPRETED else (OUTPUTS, min(step, STEP_UNITS))
+    if matrix.type == "F32" and not INTERPRETED:  # a longer step would not fit in a small card's shared memory
+        step = 1
     row_tiles = cdiv(count, tiles.MATMUL_ROWS) + min(experts, count) - 1
     launch(
         matmul_kernel, (cdiv(outputs, block), row_tiles), matrix.words, matrix.table, x.values, x.scales,

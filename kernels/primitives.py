@@ -11,7 +11,8 @@ BYTE_BIAS = tl.constexpr(32768.0)
 # selector constants, ptxas would spend a move on each use.
 _MOVE_BYTE = tl.constexpr(
     tuple(
-        f"{{ .reg .u32 bias; mov.u32 bias, %tid.x; or.b32 bias, bias, 0x47000000; prmt.b32 $0, $1, bias, 0x76{byte}6; }}"
+        "{ .reg .u32 bias; mov.u32 bias, %tid.x; or.b32 bias, bias, 0x47000000;"
+        f" prmt.b32 $0, $1, bias, 0x76{byte}6; }}"
         for byte in range(4)
     )
 )

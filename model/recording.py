@@ -180,7 +180,7 @@ class Tapper:
             recording = self._recording(names, inputs)
             launches(recording if tapped else UNTAPPED)
             return recording.taps
-        key = (shape, tapped, names and frozenset(names))
+        key = (shape, tapped, None if names is None else frozenset(names))
         recording = self._replayed.setdefault(key, self._recording(names))
         recording.device = self.engine.device.name
         probe = recording if tapped else UNTAPPED

@@ -6,7 +6,7 @@ from tapgate.model.spec import Spec, Yarn
 
 
 def _share_kept(spec: Spec, yarn: Yarn, pair: int) -> float:
-    """How much of its unscaled frequency a pair keeps: all if it turns often in the original context, none if seldom."""
+    """How much of its own frequency a pair keeps: all if it turns often in the original context, none if seldom."""
 
     def pair_that_turns(times: float) -> float:
         return spec.rope_dims * math.log(yarn.original_context / (times * math.tau)) / (2 * math.log(spec.rope_base))

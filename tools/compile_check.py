@@ -6,7 +6,7 @@ Run as `python -m tapgate.tools.compile_check [CAPABILITY...]`, in a process tha
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tapgate.kernels.launch import Launch, intercept
-from tapgate.model.decoder import DRAFTED, Decoder
+from tapgate.model.decoder import DRAFTED, Decoder, NotFinite
 from tapgate.model.device import INTERPRETER
 from tapgate.model.engine import Engine
 from tapgate.model.file import ModelFile, open_model
 from tapgate.model.plan import Setup
-from tapgate.model.sampling.settings import MODEL_CARD
+from tapgate.model.sampling.settings import Sampling
 from tapgate.tools.fixture import PRESETS, Recipe, resized, write_fixture
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that one block may use, by compute capability
@@ -64,10 +64,13 @@ def full_width_model(folder: Path) -> ModelFile:
 
 
 def launch_everything(model: ModelFile) -> None:
-    """A prefill and a drafted, sampled pass."""
-    decoder = Decoder(Engine(model, Setup(ctx=256, depth=2), INTERPRETER))
-    decoder.start(0, [1, 2, 3], MODEL_CARD)
-    decoder.step({0: DRAFTED})
+    """A prefill and a drafted pass, sampled with no top-k. Nothing runs, so the results are not there to be read."""
+    engine = Engine(model, Setup(ctx=256, depth=2), INTERPRETER)
+    engine.buffers["sampling.kept"].fill_(1)
+    decoder = Decoder(engine)
+    decoder.start(0, [1, 2, 3], Sampling(temperature=1.0, top_k=0))
+    with suppress(NotFinite):
+        decoder.step({0: DRAFTED})
 
 
 def main(capabilities: list[int]) -> int:
