@@ -21,7 +21,7 @@ class Item:
     run: str
     planned: int
     measured: int
-    rounding: int  # the padding between buffers, and the graphs' allowance
+    rounding: int  # what padding and the graphs' allowance can explain
 
     def missing(self, allowed: int) -> Failure | None:
         if self.measured <= self.planned + allowed:
@@ -42,8 +42,12 @@ class Item:
         return Failure(message, error=error, band=allowed or None)
 
 
-def _rounding(run: Run) -> int:
-    return ALIGNMENT * len(run.placed.plan.buffers) + GRAPH_BYTES
+def _rounding(run: Run, item: str = "scratch") -> int:
+    """Padding for each of an item's tensors; a cache has two in each block. Scratch, the remainder, may hold it all."""
+    buffers, caches = run.placed.plan.buffers, 2 * run.blocks
+    if item == "scratch":
+        return ALIGNMENT * (len(buffers) + 3 * caches) + GRAPH_BYTES
+    return ALIGNMENT * max(sum(buffer.item == item for buffer in buffers), caches)
 
 
 def total(run: Run, device: Device) -> Item:
@@ -62,7 +66,7 @@ def items(run: Run, device: Device) -> list[Item]:
     held = run.held.copy()
     held["scratch", False] = run.peak.requested - sum(size for (_, off_card), size in held.items() if not off_card)
     return [
-        Item(item + " on the host" * on_host, run.title, planned[item], held[item, on_host], _rounding(run))
+        Item(item + " on the host" * on_host, run.title, planned[item], held[item, on_host], _rounding(run, item))
         for on_host, planned in ((False, card), (True, host))
         for item in ITEMS
         if planned[item] or held[item, on_host]

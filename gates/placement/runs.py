@@ -20,6 +20,7 @@ class Run:
     """One engine's life, from before its load to after its last pass."""
 
     placed: Placement
+    blocks: int
     peak: Peak
     held: Counter[tuple[str, bool]]  # see `census`
     outputs: list[bytes]  # slot 0's logits after each pass, of the trunk and of the draft
@@ -38,7 +39,7 @@ def measured_run(request: Request, placed: Placement) -> Run:
     ):
         outputs = _exercise(engine, request.seed)
         held = census(engine)
-    return Run(placed, peak, held, outputs)
+    return Run(placed, request.model.spec.layers + placed.setup.with_draft, peak, held, outputs)
 
 
 def _exercise(engine: Engine, seed: int) -> list[bytes]:
