@@ -18,8 +18,8 @@ class Mutant:
     """One fault.
 
     The gate calls `trial` on the clean engine, where no clause may fail, and again inside `plant()`. The fault is
-    caught if the trial's first failure is at the tap `expected`, or if the clause named `expected` fails. An error
-    raised by the planted run is not a catch. Mutants with equal trials and models share one clean run.
+    caught if the clause named `expected` fails, or if each of the trial's clauses fails first at the tap `expected`.
+    An error raised by the planted run is not a catch. Mutants with equal trials and models share one clean run.
     """
 
     name: str  # an identifier, such as "l2_norm_clamps"

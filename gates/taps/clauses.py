@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tapgate.gates import pins
 from tapgate.gates.judge import Held, Outcome, Run, Score
@@ -22,6 +23,14 @@ def engine_run(spec: Spec, taps: TapSource) -> Run:
         return names[taps.steps[index].graph] if taps.steps[index].tapped else set()
 
     return Run(taps, ENGINE, spans=False, required=required)
+
+
+def every_tap_fits(name: str, outcome: Outcome) -> Clause:
+    """A tap that could not be judged, for want of an input or of earlier rows, is no pass."""
+    if outcome.given and not outcome.failure:
+        tap = outcome.given[0]
+        outcome = replace(outcome, failure=Failure(f"{tap} could not be judged: a tap that it needs is missing", tap))
+    return outcome.clause(name)
 
 
 def reference_run(reference: TapSource) -> Run:

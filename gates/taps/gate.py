@@ -47,7 +47,7 @@ def run(request: Request) -> GateResult:
     reference = None if request.refset is None else open_set(request.refset, model.identity())
     courses = _courses(request, reference)
     result = GateResult("taps", [])
-    with closing(load(request, list(courses.values()), result.notices)) as engine:
+    with closing(_load(request, list(courses.values()), result.notices)) as engine:
         runs = {}
         for name, course in courses.items():
             request.progress(f"taps: running {course.title}")
@@ -55,11 +55,12 @@ def run(request: Request) -> GateResult:
         jobs: dict[str, Run | Held] = {name: clauses.engine_run(spec, taps) for name, taps in runs.items()}
         if reference:
             request.progress("taps: running each layer from the set's input")
-            jobs |= set_jobs(engine, reference)
+            jobs |= _set_jobs(engine, reference)
         request.progress("taps: running the same rows in different ways")
         same_bits = bits.clauses(engine, request.seed)
 
-    outcomes = dict(zip(jobs, judge_for(request).judge(*jobs.values()), strict=True))
+    request.progress("taps: judging")
+    outcomes = dict(zip(jobs, _judge_for(request).judge(*jobs.values()), strict=True))
     skipped = {EXPLAINED: Clause.not_run(EXPLAINED, NO_SET), HELD: Clause.not_run(HELD, NO_SET), LONG: _no_long_run()}
     for name in (EXPLAINED, EXACT, HELD, BOUNDARIES, LONG):
         course = courses.get(name) if name != EXACT else None
@@ -76,18 +77,33 @@ def run(request: Request) -> GateResult:
     return result
 
 
-def set_course(reference: TapSource) -> Course:
+def gate_sets(request: Request, references: Sequence[TapSource]) -> list[list[Clause]]:
+    """For each of many sets, the clauses that depend on its prompt. The model is loaded once."""
+    spec, courses, results = request.model.spec, [_set_course(reference) for reference in references], []
+    judge = _judge_for(request)
+    with closing(_load(request, courses, [])) as engine:
+        for number, (course, reference) in enumerate(zip(courses, references, strict=True), 1):
+            request.progress(f"taps: set {number} of {len(courses)}")
+            free = replay(engine, course.steps, course.layers)
+            jobs = {EXACT: clauses.engine_run(spec, free)} | _set_jobs(engine, reference)
+            outcomes = dict(zip(jobs, judge.judge(*jobs.values()), strict=True))
+            judged = [clauses.every_tap_fits(name, outcomes[name]) for name in (EXPLAINED, EXACT, HELD)]
+            results.append([*judged, clauses.decode_is_within_its_bound(spec, [(free, outcomes[EXACT])])])
+    return results
+
+
+def _set_course(reference: TapSource) -> Course:
     return Course("the set's steps", scripts.steps_of_set(reference), reference.info.layers)
 
 
-def set_jobs(engine: Engine, reference: TapSource) -> dict[str, Run | Held]:
+def _set_jobs(engine: Engine, reference: TapSource) -> dict[str, Run | Held]:
     """The two comparisons that need a set."""
-    course = set_course(reference)
+    course = _set_course(reference)
     forced = replay(engine, course.steps, course.layers, reference)
     return {EXPLAINED: clauses.reference_run(reference), HELD: clauses.held_to_set(engine.spec, forced, reference)}
 
 
-def load(request: Request, courses: Sequence[Course], notices: list[str]) -> Engine:
+def _load(request: Request, courses: Sequence[Course], notices: list[str]) -> Engine:
     """An engine that can take all these steps, placed within the request's rooms."""
     spec, edges = request.model.spec, boundaries(request.model.spec)
     steps = [step for course in courses for step in course.steps]
@@ -107,10 +123,10 @@ def load(request: Request, courses: Sequence[Course], notices: list[str]) -> Eng
     return Engine(request.model, placed.setup, request.device)
 
 
-def judge_for(request: Request) -> Judge:
+def _judge_for(request: Request) -> Judge:
     """The oracle runs on the card unless the room is too small for it."""
     fits = request.room is None or request.room >= Judge.CARD_BYTES
-    titles = {f"judging layer {layer}" for layer in range(8, request.model.spec.layers, 8)} | {"judging the embedding"}
+    titles = {f"judging layer {layer}" for layer in range(8, request.model.spec.layers, 8)}
 
     def progress(line: str) -> None:
         if line in titles:
@@ -140,7 +156,7 @@ def _courses(request: Request, reference: TapSource | None) -> dict[str, Course]
     splits = " and ".join(f"{position:,}" for position in edges.positions)
     title = f"{scripts.tile_crossing_rows(edges):,} rows in a step, and decode across positions {splits}"
     courses = {
-        EXACT: set_course(reference) if reference else own,
+        EXACT: _set_course(reference) if reference else own,
         BOUNDARIES: Course(title, crossing, names.one_layer_of_each_kind(request.model)),
     }
     if request.device.is_card:
@@ -153,7 +169,7 @@ def _courses(request: Request, reference: TapSource | None) -> dict[str, Course]
 
 
 def _clause(name: str, outcome: Outcome, course: Course | None) -> Clause:
-    clause = outcome.clause(name)
+    clause = clauses.every_tap_fits(name, outcome)
     if course is None:
         return clause
     failure = clause.failure
