@@ -8,7 +8,7 @@ from torch import Tensor
 from tapgate.gates import pins
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.estimate import Estimate, concat, softmax_spread
-from tapgate.gates.oracle.precision import F16, F32, FLOATS, Precision, eight_bit, rounding, underflow, unit
+from tapgate.gates.oracle.precision import F16, F32, FLOATS, Precision, absorbed, eight_bit, rounding, underflow, unit
 
 SCORES_AT_ONCE = 1 << 22
 
@@ -96,5 +96,5 @@ def _attend(q: Estimate, k: Estimate, v: Estimate, scale: float, precision: Prec
         (p * (1 - p) * of_scores).sum(-1, keepdim=True) + (1 - p_squares.sum(-1, keepdim=True)) * of_values
     ).clamp(0, 1)
 
-    variance = moved.clamp(min=0) + weighted + o_squares * repeated + floor * pins.SUM_GROWTH * cached
+    variance = moved.clamp(min=0) + weighted + o_squares * (repeated + absorbed(p)) + floor * pins.SUM_GROWTH * cached
     return Estimate(out, (variance + precision.result(o_squares, f32_units=pins.FUNCTION_UNITS)).transpose(0, 1))

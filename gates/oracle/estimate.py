@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tapgate.gates import pins
 from tapgate.gates.oracle import ops
-from tapgate.gates.oracle.precision import F32, Precision, summing
+from tapgate.gates.oracle.precision import F32, Precision, absorbed, summing
 from tapgate.model.spec import Spec
 
 
@@ -111,7 +111,7 @@ def softmax(x: Estimate, precision: Precision) -> Estimate:
     log = x.value.log_softmax(-1)
     p = log.exp()
     scores = x.variance + (F32 * (pins.FUNCTION_UNITS - log)).square()
-    own = precision.result(p.square()) + p.square() * summing(p.shape[-1])
+    own = precision.result(p.square()) + p.square() * (summing(p.shape[-1]) + absorbed(p))
     return Estimate(p, p * softmax_spread(log, scores) + own)
 
 
@@ -125,7 +125,7 @@ def softmax_spread(log: Tensor, scores: Tensor) -> Tensor:
 def _normalised(x: Estimate, y: Tensor, gain: Tensor | float, total: Tensor, precision: Precision) -> Estimate:
     """For y = gain * x / sqrt(total), where total is the sum of squares and epsilon."""
     squares = x.value.square()
-    of_scale = (squares * x.variance).sum(-1, keepdim=True) / total.square()
+    of_scale = (squares * x.variance).sum(-1, keepdim=True) / total.square() + absorbed(squares / total) / 4
     variance = ((x.variance + squares * of_scale) / total).clamp(max=4) * gain**2
     units = (pins.FUNCTION_UNITS + pins.NORM_GROWTH * x.value.shape[-1]) ** 0.5
     return Estimate(y, variance + precision.result(y.square(), times=2, f32_units=units))

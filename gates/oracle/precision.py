@@ -34,6 +34,11 @@ def summing(terms: int) -> float:
     return F32**2 * (1 + pins.SUM_GROWTH * terms)
 
 
+def absorbed(shares: Tensor) -> Tensor:
+    """Relative variance of a serial f32 sum of positive terms, from those whose share is too small to be added."""
+    return (shares.where(shares < F32, 0).sum(-1, keepdim=True) / 2).square()
+
+
 def eight_bit(x: Tensor, block: int) -> Tensor:
     """Variance of ggml's activation rounding: 127 steps to each block's largest value, and an f16 scale."""
     size = x.shape[-1]
