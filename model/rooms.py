@@ -114,4 +114,5 @@ def held_to(room: int | None, device: Device) -> Iterator[None]:
         limit = "the card's free memory" if room is None else f"the room of {format_size(room)}"
         raise Outgrown(f"the run outgrew {limit}: {str(error).split('. GPU ')[0]}") from error
     finally:
-        torch.cuda.set_per_process_memory_fraction(before, index)
+        if room is not None:
+            torch.cuda.set_per_process_memory_fraction(before, index)

@@ -3,11 +3,13 @@ import numpy as np
 import pytest
 import torch
 
+from tapgate.gates.placement.peak import peak_within
 from tapgate.kernels.embed import embed
 from tapgate.kernels.formats.layouts import LAYOUTS
 from tapgate.kernels.formats.packed import pack
 from tapgate.kernels.formats.registry import FORMATS
 from tapgate.model.gguf.types import TYPES, row_bytes
+from tapgate.model.loader import REPACK_GROWTH
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # random scales include infinities
 
@@ -25,6 +27,14 @@ def test_layout_gives_the_size_of_rows_and_codebook(type):
     layout, format = LAYOUTS[type], FORMATS[type]
     assert format.repack(torch.from_numpy(random_bytes(type, 2, layout.block))).shape == (2, layout.block_bytes)
     assert (format.table().numel() if format.table else 0) == layout.table_words
+
+
+@pytest.mark.parametrize("type", FORMATS)
+def test_repacking_stays_within_what_the_loader_allows(type, device):
+    raw = torch.from_numpy(random_bytes(type, 16, 2048))
+    with peak_within(1 << 30, device) as peak:
+        FORMATS[type].repack(raw.to(device.name, copy=True))
+    assert raw.nbytes < peak.requested <= REPACK_GROWTH * raw.nbytes
 
 
 @pytest.mark.parametrize("blocks", [1, 3])

@@ -1,3 +1,4 @@
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -9,10 +10,12 @@ from tapgate.gates.placement.bands import card_band
 from tapgate.gates.placement.peak import peak_within
 from tapgate.gates.placement.runs import measured_run
 from tapgate.gates.request import Request
+from tapgate.kernels import tiles
 from tapgate.model import placement
 from tapgate.model.decoder import Decoder
 from tapgate.model.engine import Engine
 from tapgate.model.placement import Limits, UnderFloor
+from tapgate.model.plan import Setup
 from tapgate.tools.fixture import tiny_model
 
 MIB = 1 << 20
@@ -120,3 +123,15 @@ def test_a_floor_that_is_not_enforced_or_that_falls_is_caught(asked, monkeypatch
         placement, "card_floor", lambda model, setup: floor(model, replace(setup, ctx=setup.ctx % 4096 + 1))
     )
     assert floors.floors_never_fall(model, setup, band.high).verdict == "fail"
+
+
+def test_a_shorter_chunk_and_offload_change_no_bit(small, device):
+    """A small room changes both. In the interpreter the tiles are smaller, and so are these chunks."""
+    least = placement.LEAST_CHUNK if device.is_card else tiles.KEY_ROWS
+    prompt = [token % small.spec.vocab for token in range(least + 9)]
+
+    def logits(chunk, n_cpu_moe):
+        with closing(Engine(small, Setup(ctx=2 * least, chunk=chunk, n_cpu_moe=n_cpu_moe), device)) as engine:
+            return engine.prefill(0, prompt).clone()
+
+    assert torch.equal(logits(least, 2), logits(2 * least, 0))
