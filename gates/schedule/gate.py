@@ -25,7 +25,7 @@ def run(request: Request) -> GateResult:
     search = 8 if card else 3
     longest_track = 12 + search + (depth + 1) * (depth + 6) // 2
     boundary = boundaries(request.model.spec).positions[-1 if card else 0]  # the pass at the edge straddles it
-    ctx = min(max(boundary + 2, longest_track), request.model.spec.context)
+    ctx = max(boundary + 2, longest_track)
     setup = Setup(ctx=ctx, slots=request.parallel or (3 if card else 2), depth=depth)
     with load(request, setup) as decoder:
         composer = Composer(decoder, corpus(request.model, ctx), search)
