@@ -10,7 +10,6 @@ from tapgate.gates.placement.bands import card_band
 from tapgate.gates.placement.peak import peak_within
 from tapgate.gates.placement.runs import measured_run
 from tapgate.gates.request import Request
-from tapgate.kernels import tiles
 from tapgate.model import placement
 from tapgate.model.decoder import Decoder
 from tapgate.model.engine import Engine
@@ -125,9 +124,10 @@ def test_a_floor_that_is_not_enforced_or_that_falls_is_caught(asked, monkeypatch
     assert floors.floors_never_fall(model, setup, band.high).verdict == "fail"
 
 
+@pytest.mark.needs_gpu
 def test_a_shorter_chunk_and_offload_change_no_bit(small, device):
-    """A small room changes both. In the interpreter the tiles are smaller, and so are these chunks."""
-    least = placement.LEAST_CHUNK if device.is_card else tiles.KEY_ROWS
+    """A small room changes both. The interpreter's matmul is numpy's, whose bits depend on a row's place in a tile."""
+    least = placement.LEAST_CHUNK
     prompt = [token % small.spec.vocab for token in range(least + 9)]
 
     def logits(chunk, n_cpu_moe):
