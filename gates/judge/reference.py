@@ -51,8 +51,9 @@ class Aligned:
                 where.setdefault(identity, (index, row))
         self._spans: list[list[_Span]] = []
         for index, rows in enumerate(ours):
-            if same := next((i for i in (index, *range(len(theirs))) if i < len(theirs) and theirs[i] == rows), -1) + 1:
-                self._spans.append([(same - 1, 0, len(rows))])
+            if rows in theirs:
+                same = index if theirs[index : index + 1] == [rows] else theirs.index(rows)
+                self._spans.append([(same, 0, len(rows))])
             else:
                 self._spans.append(_runs([where[row] for row in rows]) if all(row in where for row in rows) else [])
         self.steps = [self._step(step, spans) for step, spans in zip(run.source.steps, self._spans, strict=True)]
@@ -119,7 +120,8 @@ def drift(source: TapSource, reference: TapSource) -> list[dict[str, Any]]:
                     side.read(index, name).detach().cpu().double().flatten() for side in (source, reference)
                 )
                 size = min(len(ours), len(theirs))  # a head may hold only its last row
-                sums = torch.stack([(ours[-size:] - theirs[-size:]).square().sum(), theirs[-size:].square().sum()])
+                ours, theirs = ours[len(ours) - size :], theirs[len(theirs) - size :]
+                sums = torch.stack([(ours - theirs).square().sum(), theirs.square().sum()])
                 squares[name] = squares.get(name, 0) + sums
     return [
         {"tap": name, "error": float((squares[name][0] / squares[name][1]).sqrt())}

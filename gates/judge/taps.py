@@ -83,10 +83,12 @@ class Taps:
 
 
 def _misshapen(found: tuple[int, ...], wanted: tuple[int, ...]) -> str | None:
-    """Heads may be split or not, and axes of one are ignored. Rows must come first."""
-    sized = [size for size in found if size != 1]
-    if math.prod(found) == math.prod(wanted) and (wanted[0] == 1 or sized[0] == wanted[0]):
-        return None
+    """Rows must come first. Heads may be split or not, or merged with the rows, and axes of one are ignored."""
+    rows, sized = wanted[0], [size for size in found if size != 1]
+    if math.prod(found) == math.prod(wanted):
+        merged = len(sized) <= 2 and rows not in sized[1:] and math.prod(sized[:1]) % rows == 0
+        if rows == 1 or merged or sized[0] == rows:
+            return None
     return f"its shape is {list(found)}, not {list(wanted)}"
 
 

@@ -67,20 +67,19 @@ def test_a_pass_lists_what_it_could_not_have_shown(tmp_path):
     assert "recurrent state held in bf16" in result.stdout and "+1 added" not in result.stdout
 
 
-@pytest.mark.parametrize(
-    ("names", "flags", "hint"),
-    [
-        (("attn_norm-0", "z-0"), ("--precision", "f32"), "--precision ggml"),
-        (("new_state-0",), ("--precision", "ggml"), None),
-    ],
-)
-def test_a_failure_says_if_it_fits_a_coarser_precision(tmp_path, names, flags, hint):
-    taps = first_step(lambda name: name in names)
-    if not hint:
-        taps = {name: 2 * tap for name, tap in taps.items()}
-    result = compare(saved(tmp_path, taps), *flags)
-    assert result.exit_code == 1 and ("coarser precision" in result.stdout) == bool(hint)
-    assert (hint or "") in result.stdout
+def test_a_failure_says_if_it_fits_a_coarser_precision(tmp_path):
+    taps = first_step(lambda name: name in ("attn_norm-0", "z-0"))
+    result = compare(saved(tmp_path, taps), "--precision", "f32")
+    assert result.exit_code == 1 and "than declared: --precision bf16 or --precision ggml" in result.stdout
+    taps["z-0"] *= 2
+    result = compare(saved(tmp_path, taps), "--precision", "f32")
+    assert result.exit_code == 1 and "coarser" not in result.stdout
+
+
+def test_an_empty_tap_fails_against_a_set_too(tmp_path):
+    path = saved(tmp_path, layer_outputs() | {"l_out-1": torch.zeros(0, 256)})
+    result = compare(path, "--precision", "ggml", "--refset", defaults.REFSET)
+    assert result.exit_code == 1 and "FAIL l_out-1 step 0: its shape is [0, 256]" in result.stdout
 
 
 def test_the_caches_precision_has_its_own_flag(tmp_path):
@@ -90,14 +89,15 @@ def test_the_caches_precision_has_its_own_flag(tmp_path):
     k, v = k.bfloat16().double(), v.bfloat16().double()
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     path = saved(tmp_path, taps | {"attn_pregate-3": out.transpose(0, 1)})
-    assert "--kv-precision bf16" in compare(path, "--precision", "f32", "--kv-precision", "f32").stdout
+    assert "declared: --kv-precision" in compare(path, "--precision", "f32", "--kv-precision", "f32").stdout
     assert compare(path, "--precision", "f32", "--kv-precision", "bf16", "--no-blind-spots").exit_code == 0
 
 
 def test_taps_saved_in_a_narrower_type_and_split_by_head_pass(tmp_path):
     taps = first_step(lambda name: "topk" not in name and "moe" not in name)
     arrays = {name: tap.half().numpy() for name, tap in taps.items()}
-    arrays["Qcur-3"] = arrays["Qcur-3"].reshape(1, 6, 4, 256)
+    for name, shape in {"Qcur-3": (1, 6, 4, 256), "z-0": (24, 128), "new_state-0": (-1,)}.items():
+        arrays[name] = arrays[name].reshape(shape)
     np.savez(tmp_path / "t.npz", tokens=TOKENS.numpy(), **arrays)
     assert compare(tmp_path / "t.npz", "--precision", "ggml", "--no-blind-spots").exit_code == 0
 
