@@ -57,9 +57,9 @@ class History:
         self.git("commit", "-q", "--allow-empty", "-m", "change")
         return self.git("rev-parse", "HEAD")
 
-    def record(self, gates=CARD_GATES, *, extra=(), device=CARD, model=None, folder=None):
+    def record(self, gates=CARD_GATES, *, extra=(), device=CARD, model=None, folder=None, **flags):
         """What a run of the working tree would write. `extra` clauses join each gate; `model` None is the embedded."""
         results = [GateResult(gate, [Clause.judged("holds", 1, ""), *extra]) for gate in gates]
         with patch.object(record, "CHECKOUT", self.root):
             recording = record.Recording(folder or self.root / ".evidence")
-            return recording.write(Report(device, results, {"model": model}), {}, embedded=model is None)
+            return recording.write(Report(device, results, {"model": model}), flags, embedded=model is None)

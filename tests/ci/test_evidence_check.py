@@ -113,6 +113,13 @@ def test_clause_that_cannot_apply_to_the_default_run_is_named_but_not_asked_for(
     assert "not applicable to the embedded model: draft_holds" in found["findings"]["taps"]["reason"]
 
 
+def test_run_with_a_shortened_context_does_not_count(changed):
+    changed.record(ctx=64)
+    assert "ran with -c" in check()["findings"]["taps"]["reason"]
+    changed.record(room=12 << 30, seed=1)
+    assert check()["verdict"] == "pass"
+
+
 def test_pass_does_not_outvote_a_failure(changed):
     changed.record()
     changed.record(["taps"], extra=[Clause.judged("exact", 1, "", Failure("z-0"))], model="full size")

@@ -11,6 +11,7 @@ from tapgate.tools.evidence.content import Content, differences
 from tapgate.tools.evidence.record import FOLDER, FORMAT
 
 RECIPE = "just gate-gpu-qwen35moe-mtp"
+NARROWING = {"ctx": "-c", "parallel": "--parallel", "depth": "--mtp"}  # flags that can leave a gate less to check
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Record:
     name: str
     card: str
     default_inputs: bool
+    narrowed_by: Sequence[str]
     gates: Mapping[str, Sequence[Clause]]
 
 
@@ -80,7 +82,8 @@ def _admit(name: str, data: bytes, content: Content) -> Record:
             gate: [Clause(str(c["name"]), c["verdict"], str(c["detail"]), None, c["needs_card"]) for c in clauses]
             for gate, clauses in found["gates"].items()
         }
-        return Record(name, str(found["card"]), found["default_inputs"] is True, gates)
+        narrowed_by = [flag for key, flag in NARROWING.items() if key in found["flags"]]
+        return Record(name, str(found["card"]), found["default_inputs"] is True, narrowed_by, gates)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise BadInput(f"it is not a whole record ({type(error).__name__}: {error})") from error
 
@@ -90,8 +93,11 @@ def _finding(gate: str, records: list[Record]) -> Finding:
     for record, clauses in runs:  # a pass on one model does not outvote a failure on another
         if failed := [clause.name for clause in clauses if clause.verdict not in ("pass", "not_run")]:
             return Finding("fail", f"{some(failed)} failed in {record.name}")
-    passed = {clause.name for _, clauses in runs for clause in clauses if clause.verdict == "pass"}
     finding = Finding("missing", "no record of a card run on this content")
+    if narrowed := next((record for record, _ in runs if record.narrowed_by), None):
+        finding = Finding("missing", f"{narrowed.name} ran with {some(narrowed.narrowed_by)}, which can narrow a gate")
+    runs = [(record, clauses) for record, clauses in runs if not record.narrowed_by]
+    passed = {clause.name for _, clauses in runs for clause in clauses if clause.verdict == "pass"}
     for record, clauses in runs:
         unrun = [clause for clause in clauses if clause.name not in passed]
         # A clause that does not apply to the default run can be asked of no one. Any other must pass somewhere.
