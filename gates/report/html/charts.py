@@ -16,6 +16,7 @@ class Mark:
     y: float
     label: str  # under the axis; empty where labels would crowd
     tip: str
+    draft: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ def number(value: Any) -> str:
     return f"{mantissa}e{int(exponent)}"
 
 
+def is_draft(tap: str) -> bool:
+    return tap.startswith(("mtp_", "draft."))
+
+
 def _chart(taps: Sequence[str], heights: Sequence[float], tips: Sequence[str], grid: Mapping[float, str]) -> Chart:
     """Heights run from 0 to 1."""
 
@@ -49,9 +54,10 @@ def _chart(taps: Sequence[str], heights: Sequence[float], tips: Sequence[str], g
     marks: list[Mark] = []
     for index, (tap, height, tip) in enumerate(zip(taps, heights, tips, strict=True)):
         layer = tap.rpartition("-")[2]
-        label = layer if layer.isdigit() else "draft" if tap.startswith("draft.") else "head"
+        label = layer if layer.isdigit() else "draft" if is_draft(tap) else "head"
         shown = index % every == 0 and not (marks and not layer.isdigit() and label == marks[-1].label)
-        marks.append(Mark(round(LEFT + (index + 0.5) * step, 1), y(height), label if shown else "", f"{tap}: {tip}"))
+        x = round(LEFT + (index + 0.5) * step, 1)
+        marks.append(Mark(x, y(height), label if shown else "", f"{tap}: {tip}", is_draft(tap)))
     return Chart(marks, [(y(height), label) for height, label in grid.items()], step)
 
 

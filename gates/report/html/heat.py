@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tapgate.gates.report.html.charts import number
+from tapgate.gates.report.html.charts import is_draft, number
 from tapgate.gates.verdict import GateResult
 
 # A shade's name, and the most error over band that it stands for.
@@ -64,7 +64,7 @@ def _heat_map(title: str, entries: Sequence[Mapping[str, Any]], layers: int | No
     cells = [_cell(entry, first) for entry in entries]
     for entry, cell in zip(entries, cells, strict=True):
         match = re.fullmatch(r"(.+)-(\d{1,4})", entry["tap"])
-        if entry["tap"].startswith(("mtp_", "draft.")) or (match and int(match[2]) == layers):
+        if is_draft(entry["tap"]) or (match and int(match[2]) == layers):
             draft[match[1] if match else entry["tap"]] = cell
         elif match:
             trunk.setdefault(int(match[2]), {})[match[1]] = cell
