@@ -39,7 +39,8 @@ def _round_a_key_otherwise(original: Original, p: Pass, block: Any) -> None:
 MUTANTS = (
     Mutant(
         "untapped_kernel_rounds_otherwise", "the untapped variant of a kernel sums in another order",
-        "tapped_equals_untapped", _rounds_otherwise(_is_untapped), BitTrial(bits.tapped_equals_untapped), model="two layers",
+        "tapped_equals_untapped", _rounds_otherwise(_is_untapped),
+        BitTrial(bits.tapped_equals_untapped), model="two layers",
     ),
     Mutant(
         "captured_kernel_rounds_otherwise", "a graph captures a variant of a kernel that sums in another order",

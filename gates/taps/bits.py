@@ -70,7 +70,8 @@ class Bench:
     def run(self, slot: int, path: Path = "decode", tapped: bool = True, rows: int | None = None) -> Taps:
         """Proposals, a pass of several rows and the draft's walk: their taps, and what they leave in the slot."""
         self.rewind()
-        tokens, taps = self.tokens[slot][:rows], {}
+        tokens = self.tokens[slot][:rows]
+        taps: Taps = {}
         links = 0 if self.engine.draft is None else 2 if self.engine.device.is_card else 1
         for link, token in enumerate(tokens[:links]):
             proposal = self.tapper.propose(slot, token, link, path, tapped=tapped)
@@ -145,7 +146,7 @@ def prefill_equals_its_tapped_chunks(bench: Bench) -> Clause:
     for start in range(0, len(tokens), chunk):
         logits = tapper.trunk(slot, tokens[start : start + chunk], "prefill", names=["result_output"])
         if engine.draft:
-            tapper.walk("prefill", names=[])
+            tapper.walk("prefill", store_only=True, names=[])
         tapper.commit(engine.rows.count)
     stepwise = bench.memory(slot, 0, len(tokens)) | logits
     for cache in (*engine.caches.keys.values(), *engine.caches.values.values()):

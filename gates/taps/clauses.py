@@ -8,8 +8,8 @@ from tapgate.gates import pins
 from tapgate.gates.judge import Held, Outcome, Run, Score
 from tapgate.gates.judge.taps import nodes_by_name
 from tapgate.gates.oracle.precision import ENGINE, LLAMA_CPP
-from tapgate.gates.taps.names import engine_taps, stem_of
-from tapgate.gates.taps.scripts import PREFILL
+from tapgate.gates.taps.names import STORED, engine_taps, stem_of
+from tapgate.gates.taps.scripts import PREFILL, StoreOnly
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource
@@ -20,7 +20,10 @@ def engine_run(spec: Spec, taps: TapSource) -> Run:
     names = {graph: engine_taps(spec, graph, taps.info.layers) for graph in {step.graph for step in taps.steps}}
 
     def required(index: int) -> set[str]:
-        return names[taps.steps[index].graph] if taps.steps[index].tapped else set()
+        step = taps.steps[index]
+        if isinstance(step, StoreOnly):
+            return {name for name in names["draft"] if step.tapped and stem_of(name) in STORED}
+        return names[step.graph] if step.tapped else set()
 
     return Run(taps, ENGINE, spans=False, required=required)
 

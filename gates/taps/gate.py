@@ -63,8 +63,8 @@ def run(request: Request) -> GateResult:
     outcomes = dict(zip(jobs, _judge_for(request).judge(*jobs.values()), strict=True))
     skipped = {EXPLAINED: Clause.not_run(EXPLAINED, NO_SET), HELD: Clause.not_run(HELD, NO_SET), LONG: _no_long_run()}
     for name in (EXPLAINED, EXACT, HELD, BOUNDARIES, LONG):
-        course = courses.get(name) if name != EXACT else None
-        result.clauses.append(_clause(name, outcomes[name], course) if name in outcomes else skipped[name])
+        own = courses.get(name) if name != EXACT else None
+        result.clauses.append(_clause(name, outcomes[name], own) if name in outcomes else skipped[name])
     result.clauses.append(clauses.decode_is_within_its_bound(spec, [(runs[name], outcomes[name]) for name in runs]))
     result.clauses += same_bits
     result.notices += _limits(request, reference)

@@ -12,6 +12,10 @@ FUSED = ("a_softplus", "conv_output_raw", "gate_sigmoid", "ffn_shexp_gated", "mt
 INCOMING = ("state_predelta", "conv_states")
 OUTGOING = ("new_state", "conv_state_last")
 CACHED = ("Kcur", "Vcur", "mtp_Kcur", "mtp_Vcur")
+STORED = (  # all that a store-only walk gives
+    *("mtp_tok_embd", "mtp_enorm", "mtp_hnorm", "mtp_concat", "mtp_eh_proj", "mtp_attn_norm"),
+    *("mtp_Kcur_proj", "mtp_Kcur_normed", "mtp_Kcur", "mtp_Vcur"),
+)
 
 
 def stem_of(tap: str) -> str:

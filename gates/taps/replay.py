@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.taps.names import CACHED, INCOMING, OUTGOING, engine_taps, layer_input, stem_of
-from tapgate.gates.taps.scripts import PREFILL, is_walk
+from tapgate.gates.taps.scripts import PREFILL, StoreOnly, is_walk
 from tapgate.model.engine import Engine
 from tapgate.model.recording import Path, Tapper, Taps
 from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer, TapSource
@@ -58,16 +58,15 @@ class _Replay:
         decode: Path,
     ) -> None:
         self.engine, self.steps, self.reference, self.decode = engine, steps, reference, decode
-        self.tapper = Tapper(engine, layers=None)
+        self.tapper = Tapper(engine)
         self.names = {graph: engine_taps(engine.spec, graph, layers) for graph in ("trunk", "draft")}
 
     def trunk_and_walk(self, index: int) -> list[Taps]:
         """A trunk step, and the draft's walk if one follows. A step longer than the engine's chunk takes several."""
         step, tapper = self.steps[index], self.tapper
         walked = index + 1 < len(self.steps) and is_walk(self.steps[index + 1], step)
-        path, size = (
-            ("prefill", self.engine.setup.prefill_rows) if step.precision == PREFILL else (self.decode, step.rows)
-        )
+        path: Path = "prefill" if step.precision == PREFILL else self.decode
+        size = self.engine.setup.prefill_rows if path == "prefill" else step.rows
         if step.start == 0:
             self.engine.reset(step.slot)
         self._load_states(index)
@@ -80,8 +79,8 @@ class _Replay:
             names = self._names(index, final=rows.stop >= step.rows)
             trunks.append(tapper.trunk(step.slot, step.tokens[rows], path, replaced, names=names))
             if walked:
-                names = self._names(index + 1)
-                store_only = not (self.steps[index + 1].tapped and names)
+                walk, names = self.steps[index + 1], self._names(index + 1)
+                store_only = isinstance(walk, StoreOnly) or not (walk.tapped and names)
                 walks.append(tapper.walk(path, store_only, None if hidden is None else hidden[rows], names=names))
             tapper.commit(min(step.keep - start, size))
         for done in range(index, index + 1 + walked):

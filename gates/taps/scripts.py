@@ -15,6 +15,10 @@ PREFILL = "f16"
 CHAIN = 3  # proposals in a chain of drafts
 
 
+class StoreOnly(Step):
+    """A walk that stops once the draft's cache is written."""
+
+
 class Script:
     """Steps of one slot over seeded tokens. If `draft`, it walks the rows of each trunk step straight after it."""
 
@@ -30,22 +34,26 @@ class Script:
     def restart(self) -> None:
         self.length = 0
 
-    def prefill(self, rows: int, tapped: bool = True, repeated: int = 0) -> None:
+    def prefill(self, rows: int, tapped: bool = True, repeated: int = 0, store_only: bool = False) -> None:
         """The first `repeated` rows take one token, which sends them to the same experts."""
         if rows > 0:
-            self._pass(self.tokens(1) * repeated + self.tokens(rows - repeated), rows, PREFILL, tapped)
+            self._pass(self.tokens(1) * repeated + self.tokens(rows - repeated), rows, PREFILL, tapped, store_only)
 
     def decode(self, rows: int = 1, keep: int | None = None) -> None:
-        self._pass(self.tokens(rows), keep or rows, None, True)
+        self._pass(self.tokens(rows), keep or rows, None)
 
     def propose(self, links: int = CHAIN) -> None:
         for link, token in enumerate(self.tokens(links) if self._draft else ()):
             self.steps.append(Step("draft", self._slot, (token,), (self.length + link,), 0, chained=link > 0))
 
-    def _pass(self, tokens: Sequence[int], keep: int, precision: str | None, tapped: bool) -> None:
+    def _pass(
+        self, tokens: Sequence[int], keep: int, precision: str | None, tapped: bool = True, store_only: bool = False
+    ) -> None:
         positions = tuple(range(self.length, self.length + len(tokens)))
-        step = Step("trunk", self._slot, tuple(tokens), positions, keep, precision=precision, tapped=tapped)
-        self.steps += [step, replace(step, graph="draft")] if self._draft else [step]
+        fields = (self._slot, tuple(tokens), positions, keep, False, precision, tapped)
+        self.steps.append(Step("trunk", *fields))
+        if self._draft:
+            self.steps.append((StoreOnly if store_only else Step)("draft", *fields))
         self.length += keep
 
 
@@ -70,7 +78,7 @@ def across_boundaries(script: Script, edges: Boundaries) -> list[Step]:
 
     script.decode()
     script.prefill(2)
-    script.prefill(first_split - 2 - script.length)
+    script.prefill(first_split - 2 - script.length, store_only=True)
     astride(first_split)
     script.restart()
     rows = tile_crossing_rows(edges)
@@ -79,7 +87,7 @@ def across_boundaries(script: Script, edges: Boundaries) -> list[Step]:
         if script.length > position - 2:
             script.restart()
         script.prefill(position - 2 - script.length - edges.expert_rows - 3, tapped=False)
-        script.prefill(position - 2 - script.length)
+        script.prefill(position - 2 - script.length, store_only=True)
         astride(position)
     return script.steps
 
