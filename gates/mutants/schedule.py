@@ -210,7 +210,8 @@ MUTANTS = (
     ),
     Mutant(
         "verified_state_never_committed", "verified state never committed",
-        ROLLBACK, wrapping(Decoder, "step", _never_commit_state), trials.rejection, "sgl-project/sglang#26351",
+        PLAIN_PASS, wrapping(Decoder, "step", _never_commit_state), trials.plain_after_keep,
+        "sgl-project/sglang#26351",
     ),
     Mutant(
         "reused_slot_inherits_state", "a reused slot inherits its old state",
