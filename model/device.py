@@ -57,7 +57,9 @@ def select_device(wanted: str = "auto") -> Device:
     device = find_device(wanted)
     mode = "0" if device.is_card else "1"
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET", "0") != mode:
-        raise BadInput(f"cannot run on {device.name}: Triton was imported before with TRITON_INTERPRET other than {mode}")
+        raise BadInput(
+            f"cannot run on {device.name}: Triton was imported before with TRITON_INTERPRET other than {mode}"
+        )
     os.environ["TRITON_INTERPRET"] = mode
     if device.is_card:
         import torch
