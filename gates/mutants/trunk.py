@@ -1,5 +1,6 @@
 """Faults of the trunk that have shipped in other engines."""
 
+import pkgutil
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from tapgate.gates.mutants.tap_trials import TRUNK
 from tapgate.model.decode import DecodePass
 from tapgate.model.file import ModelFile
 from tapgate.model.gguf.types import TYPES
+
+_delta_step = pkgutil.resolve_name("tapgate.kernels.delta_parts:delta_step")
 
 
 def _l2_clamped(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
@@ -36,9 +39,8 @@ def _delta_step_with_f16_output(
     log_decay: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tuple:
-    state *= tl.exp(log_decay)
-    state += k * (strength * (v - tl.sum(state * k, axis=1, keep_dims=True)))
-    return state, (tl.sum(state * q, axis=1, keep_dims=True) * (DIM**-0.5)).to(tl.float16).to(tl.float32)
+    state, out = _delta_step(state, q, k, v, strength, log_decay, DIM)
+    return state, out.to(tl.float16).to(tl.float32)
 
 
 def _store_state_in_bf16(original: Original, p: DecodePass, layer: Any) -> None:
