@@ -6,13 +6,12 @@ from torch import Tensor
 
 from tapgate.kernels import tiles
 from tapgate.kernels.attention_inputs import AttentionLayer, AttentionRows
-from tapgate.kernels.launch import INTERPRETED, cdiv, inline, launch, pow2
+from tapgate.kernels.launch import INTERPRETED, cdiv, inline, launch, pow2, roomy
 from tapgate.kernels.operand import half_scale, plane_order
 from tapgate.kernels.primitives import await_inputs, bound
 from tapgate.kernels.rowwise import output_gate
 from tapgate.kernels.slots import Batch
 
-WARPS, STAGES = 4, 2
 MASS_SCALE = tl.constexpr(2.0**14)  # lifts small probabilities out of float16's subnormals
 
 
@@ -126,7 +125,7 @@ def attention_decode(
         attention_splits_kernel, (batch.count, layer.kv_heads, tiles.SPLITS), rows.q, layer.keys, layer.values,
         layer.capacity, layer.scale, batch.slots, batch.positions, sums, stats,
         KV_HEADS=layer.kv_heads, GROUP=group, GROUP_SPAN=max(pow2(group), 16), **splits,
-        num_warps=WARPS, num_stages=STAGES,
+        num_warps=4, num_stages=3 if roomy() else 2,
     )  # fmt: skip
     span = layer.dim if INTERPRETED else min(layer.dim, 32)
     launch(

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from tapgate.kernels import tiles
 from tapgate.kernels.attention_inputs import AttentionLayer, AttentionRows
-from tapgate.kernels.launch import capability, cdiv, launch
+from tapgate.kernels.launch import cdiv, launch, roomy
 from tapgate.kernels.operand import half_scale
-from tapgate.kernels.primitives import await_inputs, bound
+from tapgate.kernels.primitives import bound
 from tapgate.kernels.slots import Batch
 
 WARPS, STAGES = 8, 2
@@ -29,9 +29,7 @@ def attention_prefill_kernel(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     head, first = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS  # the longest tiles start first
     row, index = tl.minimum(first + tl.arange(0, ROWS), count - 1)[:, None], tl.arange(0, DIM)[None, :]
     position = tl.load(positions) + row
@@ -58,7 +56,7 @@ def attention_prefill_kernel(
 def attention_prefill(layer: AttentionLayer, batch: Batch, rows: AttentionRows) -> None:
     """Fills `rows.output`, from a cache that already holds this chunk."""
     heads = rows.q.shape[1] // layer.dim
-    shrink = 1 if capability() in (0, 90) else 2  # other cards have less shared memory
+    shrink = 1 if roomy() else 2
     query_rows, key_rows = tiles.QUERY_ROWS // shrink, tiles.KEY_ROWS // shrink
     launch(
         attention_prefill_kernel, (heads, cdiv(batch.count, query_rows)), rows.q, layer.keys, layer.values,

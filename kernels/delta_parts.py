@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tapgate.kernels.launch import inline
-from tapgate.kernels.primitives import spread
 from tapgate.kernels.scalar import sigmoid, silu, softplus
 
 
@@ -66,41 +65,26 @@ def l2_normalize(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @inline
-def convolve(
-    current: tl.tensor,
-    stride: tl.tensor,
-    history: tl.tensor,
-    ring: tl.tensor,
-    weights: tl.tensor,
-    channel: tl.tensor,
-    offset: tl.tensor,
-    position: tl.tensor,
-    TAPS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> tl.tensor:
-    """The causal conv and SiLU for the row at `current`. Rows before its run come from its slot's `history`."""
-    total = tl.load(current + channel) * tl.load(weights + (TAPS - 1) * CHANNELS + channel)
-    for back in tl.static_range(1, TAPS):
-        stored = history + (tl.maximum(position - back, 0) % ring) * CHANNELS
-        x = tl.load(
-            tl.where(offset >= back, current - back * stride, stored) + channel,
-            mask=spread(position, channel) >= back,
-            other=0.0,
-        )
-        total += x * tl.load(weights + (TAPS - 1 - back) * CHANNELS + channel)
+def conv_weights(conv: tl.tensor, channel: tl.tensor, TAPS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+    weights: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        weights += (tl.load(conv + tap * CHANNELS + channel),)
+    return weights
+
+
+@inline
+def convolve(window: tl.tuple, weights: tl.tuple) -> tl.tensor:
+    """The causal conv and SiLU of a window of inputs, oldest first."""
+    total = window[0] * weights[0]
+    for tap in tl.static_range(1, len(weights)):
+        total += window[tap] * weights[tap]
     return silu(total)
 
 
 @inline
-def write_gates(
-    scores: tl.tensor, dt: tl.tensor, a: tl.tensor, out: tl.tensor, head: tl.tensor, VALUE_HEADS: tl.constexpr
-) -> tl.tuple:
-    """From beta and alpha at `scores` to the write strength and the log of the decay, which are stored at `out`."""
-    strength = sigmoid(tl.load(scores + head))
-    log_decay = softplus(tl.load(scores + VALUE_HEADS + head) + tl.load(dt + head)) * tl.load(a + head)
-    tl.store(out + head, strength)
-    tl.store(out + VALUE_HEADS + head, log_decay)
-    return strength, log_decay
+def delta_gates(beta: tl.tensor, alpha: tl.tensor, dt: tl.tensor, a: tl.tensor) -> tl.tuple:
+    """The write strength, and the log of the decay."""
+    return sigmoid(beta), softplus(alpha + dt) * a
 
 
 @inline

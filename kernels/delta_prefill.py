@@ -6,17 +6,18 @@ import triton.language as tl
 from tapgate.kernels.delta_parts import (
     DeltaLayer,
     DeltaRows,
+    conv_weights,
     convolve,
+    delta_gates,
     delta_step,
     key_head_of,
     l2_normalize,
-    write_gates,
 )
 from tapgate.kernels.launch import INTERPRETED, cdiv, launch, pow2
-from tapgate.kernels.primitives import await_inputs, bound, spread
+from tapgate.kernels.primitives import bound, spread
 from tapgate.kernels.slots import Batch
 
-COLUMNS, STAGES = 8, 4  # of a head's state in one program on a card, and tokens that it loads ahead
+COLUMNS, STAGES = 16, 4  # of a head's state in one program on a card, and tokens that it loads ahead
 
 
 @triton.jit(do_not_specialize=["history_ring", "count"])
@@ -40,23 +41,33 @@ def delta_inputs_kernel(
     DIM: tl.constexpr,
     TAPS: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """A program takes some rows of one head of q, k or v."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + VALUE_HEADS) * DIM
-    await_inputs(EARLY)
     head = tl.program_id(0)
     row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), count - 1)[:, None]
     channel = head * DIM + tl.arange(0, DIM)[None, :]
     current = projected + row * stride
     history += tl.load(slots).to(tl.int64) * history_ring * CHANNELS
-    x = convolve(current, stride, history, history_ring, conv, channel, row, tl.load(positions) + row, TAPS, CHANNELS)
+    position = spread(tl.load(positions), channel) + row
+    window: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        back = TAPS - 1 - tap
+        stored = history + (tl.maximum(tl.load(positions) + row - back, 0) % history_ring) * CHANNELS
+        source = tl.where(row >= back, current - back * stride, stored)
+        window += (tl.load(source + channel, mask=position >= back, other=0.0),)
+    x = convolve(window, conv_weights(conv, channel, TAPS, CHANNELS))
     tl.store(convolved + row * CHANNELS + channel, x)
     if head < 2 * KEY_HEADS:
         tl.store(unit + row * (2 * KEY_HEADS * DIM) + channel, l2_normalize(x, eps))
     else:
-        scores = current + (CHANNELS + VALUE_HEADS * DIM)
-        write_gates(scores, dt, a, gates + row * (2 * VALUE_HEADS), head - 2 * KEY_HEADS, VALUE_HEADS)
+        own = head - 2 * KEY_HEADS
+        beta = current + (CHANNELS + VALUE_HEADS * DIM) + own
+        strength, log_decay = delta_gates(
+            tl.load(beta), tl.load(beta + VALUE_HEADS), tl.load(dt + own), tl.load(a + own)
+        )
+        tl.store(gates + row * (2 * VALUE_HEADS) + own, strength)
+        tl.store(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + own, log_decay)
 
 
 @triton.jit(do_not_specialize=["state_ring", "count"])
@@ -76,12 +87,10 @@ def delta_rule_kernel(
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """Columns of the state do not interact, so each program carries a few of them through the chunk."""
     KEYS: tl.constexpr = KEY_HEADS * DIM
     VALUES: tl.constexpr = VALUE_HEADS * DIM
-    await_inputs(EARLY)
     head = tl.minimum(tl.program_id(1) * HEADS + tl.arange(0, HEADS), VALUE_HEADS - 1)[:, None, None]
     index = tl.arange(0, DIM)[None, :, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
@@ -111,9 +120,7 @@ def remember_kernel(
     count: tl.tensor,
     CHANNELS: tl.constexpr,
     SPAN: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row, channel = count - 1 - tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     place = tl.load(slots).to(tl.int64) * history_ring + (tl.load(positions) + row) % history_ring
     x = tl.load(projected + row * stride + channel, mask=channel < CHANNELS)

@@ -10,12 +10,12 @@ from tapgate.kernels.formats.packed import Packed
 from tapgate.kernels.launch import INTERPRETED, cdiv, launch, pow2
 from tapgate.kernels.operand import plane_order
 from tapgate.kernels.primitives import await_inputs, bound, prefetch
-from tapgate.kernels.products import row_products, span_for, unit_products
+from tapgate.kernels.products import compile_options, row_products, span_for, unit_products
 from tapgate.kernels.routing import Routing, order_keys, route_rows, take_best
 from tapgate.kernels.scalar import silu
 from tapgate.kernels.stream import Normed, load_squares, norm_factor, publish
 
-UP_BLOCK = 8  # channels of an expert that one program computes on a card
+UP_BLOCK = 4  # channels of an expert that one program computes on a card
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def experts_up(
         EXPERTS=r.experts, EXPERT_SPAN=pow2(r.experts), USED=r.used, USED_SPAN=pow2(r.used), INNER=inner, BLOCK=block,
         SHARED=shared.swiglu.shape[1], SHARED_SPAN=pow2(shared.swiglu.shape[1]),
         WIDTH=x.width, SPAN=span, SHARES=x.shares, SHARE_SPAN=pow2(x.shares),
-        num_warps=cdiv(span, 32), num_stages=1, enable_fp_fusion=False,
+        **compile_options(cdiv(span, 32)),
         moved=(gate.nbytes + up.nbytes) // r.experts * min(r.experts, count * r.used),
     )  # fmt: skip
 
@@ -236,6 +236,6 @@ def experts_down(
         DECODE=down.decode, ROW_WORDS=down.row_words, UNITS=down.units, SPAN=span,
         SHARED_DECODE=shared_down.decode, SHARED_ROW_WORDS=shared_down.row_words, SHARED_UNITS=shared_down.units,
         SHARED_SPAN=min(pow2(shared_down.units), 32), USED=r.used, USED_SPAN=pow2(r.used),
-        WIDTH=normed.width, SHARE=normed.share, num_warps=warps, num_stages=1, enable_fp_fusion=False,
+        WIDTH=normed.width, SHARE=normed.share, **compile_options(warps),
         moved=down.nbytes // r.experts * min(r.experts, len(out) * r.used) + shared_down.nbytes,
     )  # fmt: skip

@@ -42,7 +42,10 @@ class Launch:
 
     @property
     def options(self) -> dict[str, Any]:
-        """A kernel with an `EARLY` parameter may start before the one ahead of it ends, on cards that allow it."""
+        """A kernel with an `EARLY` parameter may start before the one ahead of it ends, on cards that allow it.
+
+        That suits short kernels alone: early programs crowd onto whichever multiprocessors come free first.
+        """
         options = {"enable_fp_fusion": True, **self.keywords}  # Triton's own default differs between versions
         if "EARLY" not in self.kernel.arg_names:
             return options
@@ -89,3 +92,8 @@ def pow2(n: int) -> int:
 
 def cdiv(n: int, d: int) -> int:
     return -(-n // d)
+
+
+def roomy() -> bool:
+    """Whether the largest tiles fit: a program has 227 KiB of shared memory on sm_90, and as little as 99 elsewhere."""
+    return capability() in (0, 90)

@@ -7,9 +7,8 @@ from torch import Tensor
 from tapgate.kernels import tiles
 from tapgate.kernels.formats.fields import Weights
 from tapgate.kernels.formats.packed import Packed
-from tapgate.kernels.launch import INTERPRETED, cdiv, inline, launch, pow2
+from tapgate.kernels.launch import INTERPRETED, cdiv, inline, launch, pow2, roomy
 from tapgate.kernels.operand import Operand
-from tapgate.kernels.primitives import await_inputs
 from tapgate.kernels.routing import Groups
 
 OUTPUTS, STEP_UNITS, WARPS, STAGES = 128, 2, 8, 3  # a tile on a card
@@ -44,10 +43,8 @@ def matmul_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """With `pairs`, a tile holds rows of one expert; the grid has room for the most tiles that there can be."""
-    await_inputs(EARLY)
     block, tile = tl.program_id(0), tl.program_id(1)
     if pairs is None:
         first, end = tile * ROWS, count
@@ -84,15 +81,16 @@ def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None
     count, outputs = out.shape
     experts = matrix.rows // outputs
     step = matrix.units & -matrix.units  # the largest power of two that divides a row
-    block, step = (min(pow2(outputs), 1024), min(step, 16)) if INTERPRETED else (OUTPUTS, min(step, STEP_UNITS))
+    block, step = (512, min(step, 16)) if INTERPRETED else (OUTPUTS, min(step, STEP_UNITS))
     if matrix.type == "F32" and not INTERPRETED:  # a longer step would not fit in a small card's shared memory
         step = 1
-    row_tiles = cdiv(count, tiles.MATMUL_ROWS) + min(experts, count) - 1
+    rows = tiles.EXPERT_ROWS if groups else tiles.MATMUL_ROWS // (1 if roomy() else 2)
+    row_tiles = cdiv(count, rows) + min(experts, count) - 1
     launch(
         matmul_kernel, (cdiv(outputs, block), row_tiles), matrix.words, matrix.table, x.values, x.scales,
         out, out.stride(0), groups and groups.pairs, groups and groups.sizes, count,
         DECODE=matrix.decode, ROW_WORDS=matrix.row_words, UNITS=matrix.units, OUTPUTS=outputs,
         EXPERTS=experts, EXPERT_SPAN=pow2(experts), PAIRS_PER_INPUT=count // len(x.values),
-        ROWS=tiles.MATMUL_ROWS, BLOCK=max(block, 16), STEP=step, num_warps=WARPS, num_stages=STAGES,
+        ROWS=rows, BLOCK=block, STEP=step, num_warps=WARPS, num_stages=STAGES,
         moved=matrix.nbytes // experts * min(experts, count) + x.values.nbytes + 4 * out.numel(),
     )  # fmt: skip

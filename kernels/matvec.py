@@ -11,10 +11,9 @@ from tapgate.kernels.formats.packed import Packed
 from tapgate.kernels.launch import INTERPRETED, cdiv, inline, launch, pow2
 from tapgate.kernels.operand import plane_order
 from tapgate.kernels.primitives import await_inputs, prefetch
-from tapgate.kernels.products import row_products, span_for
+from tapgate.kernels.products import REGISTERS, compile_options, row_products, span_for
 from tapgate.kernels.stream import Normed, load_squares, norm_factor, publish
 
-MAX_OUTPUTS = 8
 TILE_WORDS = 80  # packed words that a thread holds at once
 NORM_SPAN = tl.constexpr(4096 if INTERPRETED else 128)  # channels of the finished norm that one program writes
 
@@ -24,7 +23,7 @@ def outputs_per_program(matrix: Packed) -> int:
     if INTERPRETED:
         return min(pow2(matrix.rows), 2**18 // pow2(matrix.units))
     fit = pow2(TILE_WORDS * matrix.units // matrix.row_words + 1) // 2
-    return max(1, min(MAX_OUTPUTS, fit, pow2(matrix.rows // 256 + 1) // 2))
+    return max(1, min(8 if matrix.rows > 1 << 15 else 4, fit, pow2(matrix.rows // 256 + 1) // 2))
 
 
 def _row_tiles(count: int) -> tuple[int, int]:
@@ -144,7 +143,7 @@ def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor |
     """out = norm(x) times the matrices' rows, side by side. `normed`, if given, receives norm(x)."""
     a, b = matrices[0], matrices[:2][-1]
     b_outputs = b.rows if len(matrices) > 1 else 0
-    a_block, b_block, span = outputs_per_program(a), outputs_per_program(b), span_for(a.units)
+    a_block, b_block, span = outputs_per_program(a), outputs_per_program(b), span_for(a.units, most_warps=1)
     blocks = (
         cdiv(a.rows, a_block) + cdiv(b_outputs, b_block) + (0 if normed is None else cdiv(x.width, NORM_SPAN.value))
     )
@@ -155,7 +154,7 @@ def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor |
         A_DECODE=a.decode, A_OUTPUTS=a.rows, A_ROW_WORDS=a.row_words, A_BLOCK=a_block,
         B_DECODE=b.decode, B_OUTPUTS=b_outputs, B_ROW_WORDS=b.row_words, B_BLOCK=b_block,
         WIDTH=x.width, SPAN=span, SHARES=x.shares, SHARE_SPAN=pow2(x.shares), ROWS=rows,
-        num_warps=cdiv(span, 32), num_stages=1, enable_fp_fusion=False,
+        **compile_options(cdiv(span, 32), registers=None),
         moved=sum(matrix.nbytes for matrix in matrices[:2]),
     )  # fmt: skip
     if len(matrices) > 2:
@@ -219,5 +218,5 @@ def project_into_stream(
         stream, gain, normed.gained, normed.squares, len(out), row_tiles,
         DECODE=matrix.decode, ROW_WORDS=matrix.row_words, UNITS=matrix.units, SPAN=span,
         WIDTH=normed.width, SHARE=normed.share, ROWS=rows,
-        num_warps=cdiv(span, 32), num_stages=1, enable_fp_fusion=False, moved=matrix.nbytes,
+        **compile_options(cdiv(span, 32), REGISTERS if rows == 1 else None), moved=matrix.nbytes,
     )  # fmt: skip

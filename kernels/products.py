@@ -4,20 +4,26 @@ A row's sum is formed in an order that depends on the matrix's width alone, so i
 rows. Kernels that use this are compiled without contraction, so that only the multiply-adds written here are fused.
 """
 
+from typing import Any
+
 import triton.language as tl
 
 from tapgate.kernels.formats.fields import lanes
 from tapgate.kernels.launch import INTERPRETED, inline, pow2
 from tapgate.kernels.primitives import ON_CARD
 
-WARPS = (4, 2)  # the first of these that divides a row, or else 1
+REGISTERS = 128  # told that it may use these, ptxas issues a tile's loads together
 
 
-def span_for(units: int) -> int:
+def span_for(units: int, most_warps: int = 4) -> int:
     """Units taken at once. On a card, one for each thread of the program."""
     if INTERPRETED:
         return pow2(units)
-    return next((32 * warps for warps in WARPS if units % (32 * warps) == 0), 32)
+    return next((32 * warps for warps in (4, 2) if warps <= most_warps and units % (32 * warps) == 0), 32)
+
+
+def compile_options(warps: int, registers: int | None = REGISTERS) -> dict[str, Any]:
+    return {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, "maxnreg": registers}
 
 
 @inline

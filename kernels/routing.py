@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tapgate.kernels import tiles
 from tapgate.kernels.launch import cdiv, inline, launch, pow2
-from tapgate.kernels.primitives import await_inputs, bound
+from tapgate.kernels.primitives import bound
 from tapgate.kernels.scalar import sigmoid
 
 TAKEN = tl.constexpr(-(2**31))
@@ -93,9 +93,7 @@ def route_kernel(
     USED: tl.constexpr,
     USED_SPAN: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1)[:, None]
     route_rows(logits + row * stride, probs, chosen, weights, shared_weight, row, EXPERTS, EXPERT_SPAN, USED, USED_SPAN)
 
@@ -119,10 +117,7 @@ class Groups:
 
 
 @triton.jit(do_not_specialize=["count"])
-def group_kernel(
-    chosen: tl.tensor, pairs: tl.tensor, sizes: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, EARLY: tl.constexpr
-) -> None:
-    await_inputs(EARLY)
+def group_kernel(chosen: tl.tensor, pairs: tl.tensor, sizes: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     expert = tl.program_id(0)
     first = tl.zeros((), tl.int32)
     for start in range(0, bound(count), BLOCK):

@@ -4,7 +4,8 @@ from tapgate.kernels.launch import INTERPRETED
 from tapgate.kernels.sizes import CARD_SPLITS
 
 DECODE_ROWS = 4  # rows that share one read of the weights; a wider pass takes several tiles
-MATMUL_ROWS = 32 if INTERPRETED else 128  # prefill rows in a matmul tile, and rows of one expert in a tile
+MATMUL_ROWS = 32 if INTERPRETED else 256  # prefill rows in a matmul tile
+EXPERT_ROWS = 32 if INTERPRETED else 64  # rows of one expert in such a tile
 ROWWISE_ROWS = 32 if INTERPRETED else 1  # rows in a program of the norms and activations
 QUERY_ROWS = 32 if INTERPRETED else 128  # prefill attention
 KEY_ROWS = 32 if INTERPRETED else 64  # cache rows read at once, in prefill and in decode

@@ -17,4 +17,4 @@ class Boundaries:
 def boundaries(spec: Spec) -> Boundaries:
     grouped = tiles.GROUP_PAIRS // spec.experts_used if spec.experts else 0
     prefill = max(tiles.MATMUL_ROWS, tiles.ROWWISE_ROWS, tiles.QUERY_ROWS, tiles.KEY_ROWS, grouped)
-    return Boundaries(tiles.DECODE_ROWS, prefill, tiles.MATMUL_ROWS, (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS))
+    return Boundaries(tiles.DECODE_ROWS, prefill, tiles.EXPERT_ROWS, (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS))

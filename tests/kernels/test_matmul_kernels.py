@@ -67,7 +67,7 @@ def test_matmul_survives_rows_outside_float16(b, kind, width):
 
 
 def test_grouped_matmul_gives_each_pair_its_expert(b):
-    rows, experts, used = tiles.MATMUL_ROWS + 9, 5, 2
+    rows, experts, used = tiles.EXPERT_ROWS + 9, 5, 2
     packed, weights = b.matrix("Q4_K", experts * 40, 256)
     logits = b.normal(rows, experts + 1)
     logits[:, 3], logits[:, 1] = 9.0, -9.0  # more than a tile of rows, and none
