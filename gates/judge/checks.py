@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ class Check:
         self.pieces, self.walks = pieces, walks
         self.plan = walks[0].plan
         self.scores: dict[Key, Score] = {}
+        self.rows: dict[Key, tuple[np.ndarray, np.ndarray]] = {}  # each row's error and band
         self.tied: dict[str, tuple[int, int]] = {}
         self._pending: list[tuple[str, dict[Piece, int], Tensor]] = []
 
@@ -68,6 +70,7 @@ class Check:
                 assert piece.step is not None
                 error, band, norm, tied = figures[:, start : start + rows]
                 start += rows
+                self.rows[name, piece] = error, band
                 first = 0 if node.state and node.role is Role.CARRIED else piece.rows - rows
                 score = self.scores[name, piece] = Score.of(piece.step, piece.offset + first, error, band, norm)
                 if node.role is Role.CHOICE or (node.role is Role.HEAD and len(self.walks) > 1):

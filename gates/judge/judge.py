@@ -71,8 +71,7 @@ class Judge:
                 self._weights.next_layer()
 
     def _trials(self, run: Run, check: Check | None = None) -> Trials:
-        check = check or self._explained(run)
-        return Trials(run, check.pieces, check.plan, self._weights, self._run)
+        return Trials(run, check or self._explained(run), self._weights, self._run)
 
     def _taps(self, run: Run) -> Taps:
         if not self._spec.has_draft and any(step.graph == "draft" for step in run.source.steps):
@@ -135,7 +134,7 @@ class Judge:
     def _explain(self, check: Check, key: Key, outcome: Outcome) -> None:
         matches: tuple[str, ...] = ()
         if isinstance(check, Explained):
-            faults = self._trials(check.walks[0].run, check).matches(key, check.scores[key])
+            faults = self._trials(check.walks[0].run, check).matches(key)
             matches = tuple(dict.fromkeys(title for title, _ in faults))
             stage = self._nodes[key[0]][1]
             for node in stage.nodes:

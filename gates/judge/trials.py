@@ -18,6 +18,7 @@ from tapgate.gates.oracle.weights import Weights
 
 # A fault that rounds cannot be imitated to the bit, so one also matches if it leaves this share of the error.
 RESIDUE = 0.1
+RIVAL = 2.0  # a second match is named if it leaves at most this multiple of the best one's error
 
 _COARSER = {
     "kv": ("f32", "f16", "bf16", "q8_0"),
@@ -30,26 +31,42 @@ Runner = Callable[[Sequence[Check], str | None, Callable[[Check], bool] | None],
 
 @dataclass(frozen=True)
 class Trials:
+    """A faulty oracle is always measured against the right one's bands: its own can grow until anything fits."""
+
     run: Run
-    pieces: Sequence[Piece]
-    plan: Plan  # of the run against the right graph
+    right: Check  # of the run against the right graph
     weights: Weights
     runner: Runner
 
-    def matches(self, key: Key, score: Score) -> list[tuple[str, str | None]]:
+    @property
+    def plan(self) -> Plan:
+        return self.right.plan
+
+    @property
+    def pieces(self) -> Sequence[Piece]:
+        return self.right.pieces
+
+    def matches(self, key: Key) -> list[tuple[str, str | None]]:
         """The known faults that give this failing tap from the same inputs: each one's title and `shows_at`."""
+        score = self.right.scores[key]
         if not math.isfinite(score.error):
             return []
-        spanned = self._spanned(key)
-        trials = []
+        spanned = {name for name, _ in self.plan.needed_for([key])}
+        trials = {}
         for fault in FAULTS:
             stages, changed = fault.plant(self.weights.model)
             if changed & spanned:
                 plan = self._plan(stages, self.pieces[: key[1].index + 1])
                 if key in plan.inputs:
-                    trials.append((fault, self._check(self.run, plan, [key])))
-        self.runner([check for _, check in trials], None, None)
-        found = [(f.title, f.shows_at) for f, check in trials if _explains(check.scores[key], score)]
+                    trials[fault] = self._check(self.run, plan, [key])
+        self.runner(list(trials.values()), None, None)
+        left = {
+            fault: math.sqrt(check.scores[key].error_squares)
+            for fault, check in trials.items()
+            if not _leaves_band(check, self.right) or check.scores[key].error_squares < RESIDUE**2 * score.error_squares
+        }
+        best = [fault for fault in left if left[fault] <= RIVAL * min(left.values())]
+        found = [(fault.title, fault.shows_at) for fault in sorted(best, key=left.__getitem__)]
         return found + [(WRONG_TOKEN, None)] * self._wrong_last_token(key, score)
 
     def blind_spots(self) -> list[str]:
@@ -59,14 +76,20 @@ class Trials:
             stages, changed = fault.plant(self.weights.model)
             if changed:
                 plan = self._plan(stages, self.pieces)
-                reached = plan.depending_on(changed)
-                titles[self._check(self.run, plan, [key for key in plan.judgeable() if key in reached])] = fault.title
+                reached = plan.depending_on(changed).intersection(self.plan.targets)
+                titles[self._check(self.run, plan, reached)] = fault.title
+        needed = set().union(*(check.plan.targets for check in titles))
+        right = self._check(self.run, self._plan(self.plan.stages, self.pieces), needed)
+        shown: set[str] = set()
 
-        def shown(check: Check) -> bool:
-            return any(other.failed for other, title in titles.items() if title == titles[check])
+        def settled(check: Check) -> bool:
+            if check in titles and titles[check] not in shown and _leaves_band(check, right):
+                shown.add(titles[check])
+            return titles.get(check) in shown
 
-        self.runner(list(titles), "trying known faults in", shown)
-        blind = list(dict.fromkeys(title for check, title in titles.items() if not shown(check)))
+        self.runner([right, *titles], "trying known faults in", settled)
+        hidden = [check for check in titles if not settled(check)]
+        blind = list(dict.fromkeys(titles[check] for check in hidden if titles[check] not in shown))
         return blind + [WRONG_TOKEN] * (self.weights.model.spec.has_draft and not self._sees_last_tokens())
 
     def coarser_fits(self, name: str) -> list[Precision]:
@@ -98,9 +121,6 @@ class Trials:
         plan.aim(targets)
         return Explained(self.pieces, Walk(run, plan, self.weights))
 
-    def _spanned(self, key: Key) -> set[str]:
-        return {name for name, _ in self.plan.needed_for([key])}
-
     def _wrong_last_token(self, key: Key, score: Score) -> bool:
         """The engine's token is not known, so this one is told by where the failure lies."""
         name, piece = key
@@ -112,5 +132,5 @@ class Trials:
         return any(piece.rows > 1 and piece.last for name, piece in self.plan.computed if name in embeddings)
 
 
-def _explains(faulty: Score, right: Score) -> bool:
-    return faulty.ratio <= 1 or faulty.error_squares <= RESIDUE**2 * right.error_squares
+def _leaves_band(faulty: Check, right: Check) -> bool:
+    return any(not (errors <= right.rows[key][1]).all() for key, (errors, _) in faulty.rows.items())

@@ -1,11 +1,11 @@
 """Each known fault fails at its tap and is named, over steps with rollbacks, chains and a reused slot."""
 
 import pytest
-from oracle_support import F32, copy_of, run_graph, step
+from oracle_support import F32, copy_of, embedded_judge, llama_taps, run_graph, step
 
 from tapgate.gates.judge import Judge, Run
 from tapgate.gates.oracle.faults import FAULTS
-from tapgate.gates.oracle.precision import Precision
+from tapgate.gates.oracle.precision import LLAMA_CPP, Precision
 from tapgate.model.spec import Yarn
 from tapgate.tools.fixture import tiny_model
 
@@ -100,6 +100,14 @@ def test_blind_spots_grow_as_taps_and_precision_shrink(judge, clean):
     blind = judge.blind_spots(Run(copy_of(clean, is_layer_output, steps=1), Precision("bf16")))
     assert {"recurrent state held in bf16", "draft's shared expert never loaded"} < set(blind)
     assert "state rolled back, conv window not" in blind and "+1 added to norm gains twice" not in blind
+
+
+def test_a_fault_that_swells_its_own_bands_is_neither_blind_nor_a_match_for_everything():
+    judge, title = embedded_judge(), "L2 norm takes the mean, not the sum"
+    logits = llama_taps(lambda name: name == "result_output", steps=3)
+    assert title not in judge.blind_spots(Run(logits, LLAMA_CPP))
+    logits.taps[2]["result_output"] *= 1.2
+    assert judge.judge(Run(logits, LLAMA_CPP))[0].failure.matches == ()
 
 
 def test_a_step_longer_than_a_piece_equals_its_rows_taken_singly(model, judge):
