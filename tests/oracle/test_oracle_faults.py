@@ -44,7 +44,7 @@ EXPECTED = {
     "state rolled back, conv window not": ("conv_states", 7),
     "plain pass after a multi-row keep reads the first snapshot": ("state", 7),
     "verified state never committed": ("state", 6),
-    "second prompt chunk ignores the carried state": ("conv_states", 2),
+    "second prompt chunk ignores the carried state": ("conv", 2),
     "a reused slot inherits its old state": ("state", 8),
 }
 
@@ -75,7 +75,7 @@ def test_a_known_fault_fails_at_its_tap_and_is_named(fault, model, judge):
     op, at = EXPECTED[fault.title]
     taps = run_graph(model, STEPS[: 3 if at is None else at + 1], fault.plant(model)[0])
     failure = judge.judge(Run(taps, F32))[0].failure
-    assert "state" in failure.tap if op == "state" else failure.tap.partition("-")[0] == op
+    assert op in failure.tap if op in ("state", "conv") else failure.tap.partition("-")[0] == op
     assert at in (None, failure.step)
     assert fault.title in failure.matches and len(failure.matches) <= 2
 

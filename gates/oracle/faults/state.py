@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 
-from tapgate.gates.oracle.faults.fault import Fault, rewired
+import torch
+
+from tapgate.gates.oracle.estimate import Estimate
+from tapgate.gates.oracle.faults.fault import Fault, instead, rewired
 from tapgate.gates.oracle.history import committed
+from tapgate.gates.oracle.nodes import Context, Op
 from tapgate.gates.oracle.timeline import Piece, Rows
 
 Before = Callable[[Piece], Rows | None]
 
 _CONV, _STATE, _BOTH = ("conv_states",), ("state_predelta",), ("conv_states", "state_predelta")
+_NO_CARRY = "second prompt chunk ignores the carried state"
 
 
 def _after_rejected_rows(piece: Piece) -> Rows | None:
@@ -37,6 +42,11 @@ def _afresh_for_a_chunk(piece: Piece) -> Rows | None:
     return None if piece.rows > 1 and piece.offset == 0 else committed(piece)
 
 
+def _from_zeros_for_a_chunk(right: Op, c: Context, carried: Estimate, *rows: Estimate) -> Estimate:
+    """The state is there, and its tap is right, but the op does not read it."""
+    return right(c, carried if _afresh_for_a_chunk(c.pieces[0]) else carried.map(torch.zeros_like), *rows)
+
+
 def _inherited(piece: Piece) -> Rows | None:
     return committed(piece) or piece.replaces
 
@@ -50,6 +60,7 @@ FAULTS = (
     *_forms("state rolled back, conv window not", _after_rejected_rows, _CONV),
     *_forms("plain pass after a multi-row keep reads the first snapshot", _first_snapshot, _STATE, _BOTH),
     *_forms("verified state never committed", _before_verified_pass, _STATE, _BOTH),
-    *_forms("second prompt chunk ignores the carried state", _afresh_for_a_chunk, _BOTH),
+    *_forms(_NO_CARRY, _afresh_for_a_chunk, _BOTH),
+    Fault(_NO_CARRY, ("conv_output_raw", "delta_rule"), instead(_from_zeros_for_a_chunk)),
     *_forms("a reused slot inherits its old state", _inherited, _STATE, _BOTH),
 )
