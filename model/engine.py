@@ -1,5 +1,6 @@
 """A loaded model and its slots."""
 
+import gc
 from collections.abc import Sequence
 
 import torch
@@ -65,6 +66,7 @@ class Engine:
             torch.cuda.synchronize()
         self.__dict__.clear()
         if on_card:
+            gc.collect()  # one view in a reference cycle would hold a whole arena
             torch.cuda.empty_cache()
 
     def reset(self, slot: int) -> None:

@@ -102,7 +102,8 @@ class Runs:
             own = Limits(request.room, request.host_room, placed.setup.n_cpu_moe)
             placement.place(request.model, placed.setup, own, request.device)
         except BadInput as refusal:
-            return Clause.not_run(name, f"this machine has too little memory: {str(refusal).partition('. What')[0]}")
+            reason = f"this machine has too little memory: {str(refusal).partition('. What')[0]}"
+            return Clause.not_run(name, reason, needs_card=True)
         run = self.of(placed)
         assert limits.room is not None
         fault = (

@@ -116,7 +116,7 @@ def outgrown(run: Run, room: int, host_room: int | None, device: Device) -> str 
 def offload_keeps_bits(runs: Sequence[Run]) -> Clause:
     name, counts = "offload_keeps_bits", sorted({run.placed.setup.n_cpu_moe for run in runs})
     if len(counts) < 2:
-        return Clause.not_run(name, "this machine ran fewer than two placements of the experts")
+        return Clause.not_run(name, "this machine ran fewer than two placements of the experts", needs_card=True)
     base = min(runs, key=lambda run: run.placed.setup.n_cpu_moe)
     differing = next((run for run in runs if run.outputs != base.outputs), None)
     failure = Failure(f"the logits of {differing.title} differ from those of {base.title}") if differing else None

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.taps.names import INCOMING, OUTGOING, stem_of
-from tapgate.gates.taps.scripts import Script
+from tapgate.gates.taps.scripts import Script, tile_crossing_rows
 from tapgate.gates.verdict import Clause, Failure
+from tapgate.model.boundaries import boundaries
 from tapgate.model.engine import Engine
 from tapgate.model.recording import Path, Recording, Tapper, Taps
 
@@ -138,13 +139,14 @@ def store_only_walk_equals_full_walk(bench: Bench) -> Clause:
 
 
 def prefill_equals_its_tapped_chunks(bench: Bench) -> Clause:
-    """Ties the prompt loop that `generate` uses to the tapped steps that the oracle judges."""
+    """Ties the prompt loop that `generate` uses to tapped chunks no longer than those that the oracle judges."""
     engine, tapper, slot = bench.engine, bench.tapper, bench.slot
     chunk = engine.setup.prefill_rows
     tokens = bench.script.tokens(min(chunk + PROMPT_ROWS, engine.setup.ctx))
     engine.reset(slot)
-    for start in range(0, len(tokens), chunk):
-        logits = tapper.trunk(slot, tokens[start : start + chunk], "prefill", names=["result_output"])
+    judged = min(chunk, tile_crossing_rows(boundaries(engine.spec)))
+    for start in range(0, len(tokens), judged):
+        logits = tapper.trunk(slot, tokens[start : start + judged], "prefill", names=["result_output"])
         if engine.draft:
             tapper.walk("prefill", store_only=True, names=[])
         tapper.commit(engine.rows.count)
@@ -153,7 +155,7 @@ def prefill_equals_its_tapped_chunks(bench: Bench) -> Clause:
         cache[slot, :, : len(tokens)].fill_(torch.nan)
     engine.reset(slot)
     whole = {"result_output": engine.prefill(slot, tokens).cpu()} | bench.memory(slot, 0, len(tokens))
-    what = f"logits, states and caches of {len(tokens)} rows in chunks of {chunk}"
+    what = f"logits, states and caches of {len(tokens)} rows in chunks of {chunk}, and tapped in chunks of {judged}"
     return _same("prefill_equals_its_tapped_chunks", [(stepwise, whole)], what, "in the prompt loop")
 
 

@@ -70,7 +70,7 @@ def run(request: Request) -> GateResult:
     result.notices += _limits(request, reference)
     result.data["heat"] = {name.replace("_", " "): outcomes[name].heat() for name in _in_order(result, outcomes)}
     result.data["ties"] = outcomes.get(HELD, outcomes[EXACT]).ties()
-    if reference:
+    if reference and reference.info.layers is None:
         result.data["drift"] = drift(runs[EXACT], reference)
         if ends := [f"{at['error']:.1e} at {at['tap']}" for at in result.data["drift"] if "result_output" in at["tap"]]:
             result.notices.append(f"free-running drift from the set, which is not judged: {', '.join(ends)}")
@@ -156,7 +156,7 @@ def _courses(request: Request, reference: TapSource | None) -> dict[str, Course]
     splits = " and ".join(f"{position:,}" for position in edges.positions)
     title = f"{scripts.tile_crossing_rows(edges):,} rows in a step, and decode across positions {splits}"
     courses = {
-        EXACT: _set_course(reference) if reference else own,
+        EXACT: _set_course(reference) if reference and reference.info.layers is None else own,
         BOUNDARIES: Course(title, crossing, names.one_layer_of_each_kind(request.model)),
     }
     if request.device.is_card:
@@ -198,7 +198,9 @@ def _limits(request: Request, reference: TapSource | None) -> list[str]:
         said.append("the engine was held to the oracle alone, and not to llama.cpp")
         return said
     if (layers := reference.info.layers) is not None:
-        said.append(f"the set taps only layers {', '.join(map(str, layers))}; no other was held to it")
+        said.append(
+            f"the set taps only layers {', '.join(map(str, layers))}; no other was held to it, and no drift is given"
+        )
     if model.spec.has_draft and not any(step.graph == "draft" and step.tapped for step in reference.steps):
         said.append("the set taps no draft step, so the draft was held to the oracle alone")
     return said

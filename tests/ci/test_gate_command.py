@@ -133,3 +133,10 @@ def test_hung_gate_is_stopped_and_reported(gate, tmp_path):
     ]
     assert "in run (sitecustomize.py" in report["first_failure"]["message"]
     assert ElementTree.parse(tmp_path / "j.xml").getroot().get("failures") == "1"
+
+
+def test_a_refused_gate_does_not_lose_the_gates_before_it(gate, tmp_path):
+    done = gate("taps", "sampling", "--html", "r.html", "--json", sampling="refuse")
+    assert done.returncode == 2
+    assert [clause["verdict"] for clause in json.loads(done.stdout)["clauses"]] == ["pass", "fail"]
+    assert "sampling could not run" in (tmp_path / "r.html").read_text()

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -100,12 +101,15 @@ def command(model: ModelFile, device: str, chart: Path | None, save: Path | None
     results.versions = versions()
     if not model.spec.has_draft:
         results.notices.append(f"the draft was not measured: {model.no_draft_reason}")
-    whole = _measure(model, chosen, work, results, flags)
 
-    if save:
-        save.write_text(to_json(document(results)) + "\n", encoding="utf-8")
-    if chart:
-        chart.write_text(render_chart(results), encoding="utf-8")
+    def write() -> None:
+        if save:
+            save.write_text(to_json(document(results)) + "\n", encoding="utf-8")
+        if chart:
+            chart.write_text(render_chart(results), encoding="utf-8")
+
+    whole = _measure(model, chosen, work, results, flags, write)
+    write()
     click.echo(render_tables(results), err=as_json)
     if as_json:
         print_json(document(results))
@@ -137,8 +141,10 @@ def _peer(model: ModelFile, device: Device, work: Workload, flags: dict[str, Any
     return Peer(flags["llama"], model.path, model.draft_path, device, contexts, depths)
 
 
-def _measure(model: ModelFile, device: Device, work: Workload, results: Results, flags: dict[str, Any]) -> bool:
-    """Fill `results`. False if one of llama.cpp's programs failed."""
+def _measure(
+    model: ModelFile, device: Device, work: Workload, results: Results, flags: dict[str, Any], write: Callable[[], None]
+) -> bool:
+    """Fill `results`, and `write` ours before llama.cpp starts. False if one of llama.cpp's programs failed."""
     from tapgate.tools.bench import card, suite
     from tapgate.tools.bench.type_rates import type_rates
 
@@ -150,4 +156,7 @@ def _measure(model: ModelFile, device: Device, work: Workload, results: Results,
             results.types = type_rates(device, work.repeats, notice)
         suite.measure(model, engines, device, work, results, notice)
     card.release(device)
-    return peer is None or peer.measure(work, engines["plain"].setup.n_cpu_moe, results, notice)
+    if peer is None:
+        return True
+    write()
+    return peer.measure(work, engines["plain"].setup.n_cpu_moe, results, notice)

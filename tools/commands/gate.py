@@ -13,7 +13,7 @@ from tapgate.gates.report import Report
 from tapgate.gates.report.provenance import provenance
 from tapgate.gates.verdict import Clause, Failure, GateResult
 from tapgate.model.device import select_device
-from tapgate.model.errors import BadInput
+from tapgate.model.errors import BadInput, TapgateError
 from tapgate.tools import options
 from tapgate.tools.cards.lock import card_lock
 from tapgate.tools.cards.watchdog import time_limit
@@ -38,7 +38,7 @@ def _embedded_set(model: "ModelFile") -> Path | None:
 
 
 def _run(names: list[str], request: "Request", limit: int, report: Report, output: Output, end: Callable) -> None:
-    """Add each gate's result to the report. A hung gate fails, and `end` still writes the reports."""
+    """Add each gate's result to the report. If one hangs or is refused, `end` still writes what was found."""
     from tapgate.model.rooms import held_to
 
     def give_up(name: str, where: str) -> None:
@@ -47,8 +47,15 @@ def _run(names: list[str], request: "Request", limit: int, report: Report, outpu
         end()
 
     for name in names:
-        with time_limit(limit, functools.partial(give_up, name)), held_to(request.room, request.device):
-            result = run_gate(name, request)
+        try:
+            with time_limit(limit, functools.partial(give_up, name)), held_to(request.room, request.device):
+                result = run_gate(name, request)
+        except TapgateError as error:
+            if report.results:
+                failure = Failure(f"{name} could not run: {error}")
+                report.results.append(GateResult(name, [Clause.judged("runs_to_its_end", 1, "refused", failure)]))
+                end()
+            raise
         report.results.append(result)
         output.show(result)
 

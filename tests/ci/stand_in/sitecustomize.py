@@ -19,6 +19,7 @@ torch.cuda.get_device_properties = lambda name: SimpleNamespace(uuid=name.replac
 def stand_in(gate):
     def run(request):
         from tapgate.gates.verdict import Clause, Failure, GateResult
+        from tapgate.model.errors import BadInput
 
         action, _, argument = os.environ.get(f"STAND_IN_{gate.upper()}", "pass").partition(":")
         if action == "hang":
@@ -30,6 +31,8 @@ def stand_in(gate):
                 time.sleep(0.05)
         if action == "edit":
             Path(argument).write_text("edited")
+        if action == "refuse":
+            raise BadInput("under a floor")
         if action == "raise":
             raise RuntimeError(argument)
         failure = Failure("z-0 step 1 row 2: error 1, band 0.1", "z-0", 1, 2, 1.0, 0.1) if action == "fail" else None
