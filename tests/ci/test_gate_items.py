@@ -55,11 +55,13 @@ def test_two_workers_take_a_card_each_at_the_same_time(items, tmp_path):
 
 def test_two_local_workers_and_a_loopback_gateway_give_one_report(items, tmp_path):
     env = stand_in_env(tmp_path / "locks", cards=3, sampling="fail") | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    (tmp_path / "other.gates.toml").write_text("[not_asked_for]")
     with subprocess.Popen(GATEWAY, env=env, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as gateway:
         try:
             port = re.search(r"'127.0.0.1', (\d+)", gateway.stdout.readline())[1]
             remote = f"socket=127.0.0.1:{port}//chdir={tmp_path}"
-            code, cases = items("--demand-card", "-d", "--tx", "2*popen", "--tx", remote, cards=3, sampling="fail")
+            workers = ["--demand-card", "-d", "--tx", "2*popen", "--tx", remote]
+            code, cases = items("--gate-list=models.gates.toml", *workers, cards=3, sampling="fail")
         finally:
             gateway.kill()
     assert code == 1

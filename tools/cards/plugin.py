@@ -51,12 +51,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("tapgate")
     group.addoption("--demand-card", action="store_true", help="fail, not skip, what needs a card and has none")
     group.addoption("--interpreter", action="store_true", help="run gate items in Triton's interpreter")
+    group.addoption("--gate-list", action="append", metavar="FILE", help="a list to run; with --tx, in place of a path")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "needs_gpu: runs only on a CUDA card")
     if config.getoption("demand_card") and config.getoption("interpreter"):
         raise pytest.UsageError("--demand-card and --interpreter contradict each other")
+    if lists := config.getoption("gate_list"):  # xdist refuses to send a remote worker an argument that is a path
+        config.args = lists
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
