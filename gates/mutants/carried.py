@@ -40,7 +40,8 @@ def _keep_the_last_window(engine: Engine, last: int, kept: int, rejected: int) -
 
 
 def _keep_the_first_state(engine: Engine, last: int, kept: int, rejected: int) -> None:
-    Rings(engine.caches.state, 0).put(last, last - kept + 1)
+    if rejected:
+        Rings(engine.caches.state, 0).put(last, last - kept + 1)
 
 
 MUTANTS = (
@@ -51,14 +52,14 @@ MUTANTS = (
     ),
     Mutant(
         "rejected_rows_stay_in_state_taps", "rejected rows stay in the recurrent state",
-        "state_predelta-0", _after_commit(_keep_the_last_state), trials.ROLLBACKS, "z-lab/dflash#172", step=1,
+        "state_predelta-0", _after_commit(_keep_the_last_state), trials.ROLLBACKS, "z-lab/dflash#172", step=2,
     ),
     Mutant(
         "conv_window_not_rolled_back_taps", "state rolled back, conv window not",
-        "conv_states-0", _after_commit(_keep_the_last_window), trials.ROLLBACKS, "ggml-org/llama.cpp#28123", step=1,
+        "conv_states-0", _after_commit(_keep_the_last_window), trials.ROLLBACKS, "ggml-org/llama.cpp#28123", step=2,
     ),
     Mutant(
         "plain_pass_reads_first_snapshot_taps", "plain pass after a multi-row keep reads the first snapshot",
-        "state_predelta-0", _after_commit(_keep_the_first_state), trials.ROLLBACKS, "vllm-project/vllm#56531", step=2,
+        "state_predelta-0", _after_commit(_keep_the_first_state), trials.ROLLBACKS, "vllm-project/vllm#56531", step=3,
     ),
 )  # fmt: skip

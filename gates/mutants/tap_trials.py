@@ -102,7 +102,8 @@ def _prompt_then_proposal(script: Script) -> None:
 
 
 def _rollbacks(script: Script) -> None:
-    """A rejection, a multi-row keep, and a plain pass."""
+    """Rows that fill the conv's window, then a rejection, a multi-row keep, and a plain pass."""
+    script.decode(3)
     script.decode(3, keep=1)
     script.decode(3, keep=2)
     script.decode()
