@@ -34,11 +34,6 @@ class Mutant:
     step: int | None = None  # the step at which the expected tap must fail, where that matters
 
 
-def replacing(owner: object, name: str, replacement: object) -> Plant:
-    """Plant `replacement` as the attribute `name` of a module or a class."""
-    return lambda: mock.patch.object(owner, name, replacement)
-
-
 def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Plant:
     """Send calls of a module's function or a class's method to `wrapper(original, *args, **kwargs)`."""
 
