@@ -10,12 +10,14 @@ from tapgate.kernels.formats.packed import Packed
 from tapgate.kernels.launch import INTERPRETED, cdiv, launch, pow2
 from tapgate.kernels.operand import plane_order
 from tapgate.kernels.primitives import await_inputs, bound, prefetch
-from tapgate.kernels.products import compile_options, row_products, span_for, unit_products
+from tapgate.kernels.products import REGISTERS, compile_options, row_products, span_for, unit_products
 from tapgate.kernels.routing import Routing, order_keys, route_rows, take_best
 from tapgate.kernels.scalar import silu
 from tapgate.kernels.stream import Normed, load_squares, norm_factor, publish
 
 UP_BLOCK = 4  # channels of an expert that one program computes on a card
+MAX_REPEAT = 8  # such blocks in one program
+DOWN_FETCH_ROWS = 4  # with more rows, the experts' down matrices would not stay in L2 until they are read
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Activations:
     down: Tensor  # [rows, model width]
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "repeat"])
 def experts_up_kernel(
     gate_words: tl.tensor,
     gate_table: tl.tensor,
@@ -54,11 +56,13 @@ def experts_up_kernel(
     shared_swiglu: tl.tensor,
     shared_operand: tl.tensor,
     count: tl.tensor,
+    repeat: tl.tensor,
     GATE_DECODE: tl.constexpr,
     GATE_ROW_WORDS: tl.constexpr,
     UP_DECODE: tl.constexpr,
     UP_ROW_WORDS: tl.constexpr,
     DOWN_WORDS: tl.constexpr,
+    FETCH: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_SPAN: tl.constexpr,
     USED: tl.constexpr,
@@ -75,10 +79,13 @@ def experts_up_kernel(
 ) -> None:
     """The first program of each row writes its routing and the shared expert's activation.
 
-    Each of the others finds its own expert in the logits, which is quicker than a launch that would tell it.
+    Each of the others finds its own expert in the logits, which is quicker than a launch that would tell it. It
+    then computes `repeat` blocks of that expert, so that a wider pass needs no more programs than a single row.
     """
     BLOCKS: tl.constexpr = (INNER + BLOCK - 1) // BLOCK
     DOWN_PART: tl.constexpr = DOWN_WORDS // BLOCKS // 4 * 4
+    GATE_PART: tl.constexpr = BLOCK * GATE_ROW_WORDS
+    UP_PART: tl.constexpr = BLOCK * UP_ROW_WORDS
     await_inputs(EARLY)
     program = tl.program_id(0)
     if program < count:
@@ -93,8 +100,9 @@ def experts_up_kernel(
         tl.store(shared_swiglu + program * SHARED + column, shared, mask=within)
         tl.store(shared_operand + program * SHARED + plane_order(column, SHARED), shared, mask=within)
     else:
-        pair, block = (program - count) // BLOCKS, (program - count) % BLOCKS
-        row = pair // USED
+        groups = (BLOCKS + repeat - 1) // repeat
+        pair, begin = (program - count) // groups, (program - count) % groups * repeat
+        row, end = pair // USED, tl.minimum(begin + repeat, BLOCKS)
         expert = tl.arange(0, EXPERT_SPAN)
         keys = order_keys(tl.load(logits + row * stride + expert, mask=expert < EXPERTS), expert, EXPERTS)
         loaded = load_squares(squares, row, SHARES, SHARE_SPAN)
@@ -102,24 +110,29 @@ def experts_up_kernel(
         for _ in range(bound(pair % USED + 1)):
             best, keys = take_best(keys, expert)
         mine = tl.max(best, axis=0).to(tl.int64)
-
-        first, last = mine * INNER + block * BLOCK, INNER - 1 - block * BLOCK if INNER % BLOCK else None
-        gate_first, up_first = gate_words + first * GATE_ROW_WORDS, up_words + first * UP_ROW_WORDS
-        if last is None and DOWN_WORDS > 0:
-            prefetch(gate_first, 4 * BLOCK * GATE_ROW_WORDS, EARLY)
-            prefetch(up_first, 4 * BLOCK * UP_ROW_WORDS, EARLY)
-        x = (gained + row * WIDTH,)
-        gates = row_products(gate_first, last, gate_table, x, GATE_DECODE, GATE_ROW_WORDS, BLOCK, WIDTH // 32, SPAN)
-        if DOWN_PART > 0:  # this program's part of the expert's down matrix, for the next kernel
-            prefetch(down_words + mine * DOWN_WORDS + block * DOWN_PART, 4 * DOWN_PART, EARLY)
-        ups = row_products(up_first, last, up_table, x, UP_DECODE, UP_ROW_WORDS, BLOCK, WIDTH // 32, SPAN)
-        gate, up = tl.split(tl.sum(tl.join(gates[0], ups[0]), axis=0) * norm_factor(loaded, eps, WIDTH))
-        hidden = silu(gate) * up
-        channel = tl.minimum(block * BLOCK + tl.arange(0, BLOCK), INNER - 1)
-        tl.store(gate_out + pair * INNER + channel, gate)
-        tl.store(up_out + pair * INNER + channel, up)
-        tl.store(swiglu_out + pair * INNER + channel, hidden)
-        tl.store(operand + pair * INNER + plane_order(channel, INNER), hidden)
+        gates_at, ups_at = gate_words + mine * (INNER * GATE_ROW_WORDS), up_words + mine * (INNER * UP_ROW_WORDS)
+        if FETCH:
+            prefetch(gates_at + begin * GATE_PART, 4 * GATE_PART, EARLY)
+            prefetch(ups_at + begin * UP_PART, 4 * UP_PART, EARLY)
+        x, factor = (gained + row * WIDTH,), norm_factor(loaded, eps, WIDTH)
+        for block in range(bound(begin), bound(end)):
+            last = INNER - 1 - block * BLOCK if INNER % BLOCK else None
+            if FETCH:  # noqa: SIM102
+                if block + 1 < end:
+                    prefetch(gates_at + (block + 1) * GATE_PART, 4 * GATE_PART, EARLY)
+                    prefetch(ups_at + (block + 1) * UP_PART, 4 * UP_PART, EARLY)
+            gate_first, up_first = gates_at + block * GATE_PART, ups_at + block * UP_PART
+            gates = row_products(gate_first, last, gate_table, x, GATE_DECODE, GATE_ROW_WORDS, BLOCK, WIDTH // 32, SPAN)
+            if DOWN_PART > 0:  # this block's part of the expert's down matrix, for the next kernel
+                prefetch(down_words + mine * DOWN_WORDS + block * DOWN_PART, 4 * DOWN_PART, EARLY)
+            ups = row_products(up_first, last, up_table, x, UP_DECODE, UP_ROW_WORDS, BLOCK, WIDTH // 32, SPAN)
+            gate, up = tl.split(tl.sum(tl.join(gates[0], ups[0]), axis=0) * factor)
+            hidden = silu(gate) * up
+            channel = tl.minimum(block * BLOCK + tl.arange(0, BLOCK), INNER - 1)
+            tl.store(gate_out + pair * INNER + channel, gate)
+            tl.store(up_out + pair * INNER + channel, up)
+            tl.store(swiglu_out + pair * INNER + channel, hidden)
+            tl.store(operand + pair * INNER + plane_order(channel, INNER), hidden)
 
 
 def experts_up(
@@ -128,14 +141,15 @@ def experts_up(
     """From the router's logits and the shared expert's gate and up, which share a stride, to every SwiGLU."""
     count, inner, span = len(r.logits), down.columns, span_for(gate.units)
     block = min(pow2(inner), 2**18 // span) if INTERPRETED else UP_BLOCK
-    on_card = down.words.device == x.gained.device  # weights on the host are not prefetched
+    fetch = down.words.device == x.gained.device and inner % block == 0  # weights on the host are not prefetched
+    repeat = min(count, MAX_REPEAT)
     launch(
-        experts_up_kernel, (count * (1 + r.used * cdiv(inner, block)),), gate.words, gate.table, up.words, up.table,
-        down.words, x.gained, x.squares, x.eps, r.logits, r.logits.stride(0), r.probs, r.chosen, r.weights,
-        r.shared_weight, routed.gate, routed.up, routed.swiglu, routed.operand,
-        shared.gate, shared.up, shared.swiglu, shared.operand, count,
+        experts_up_kernel, (count * (1 + r.used * cdiv(inner, block * repeat)),), gate.words, gate.table,
+        up.words, up.table, down.words, x.gained, x.squares, x.eps, r.logits, r.logits.stride(0),
+        r.probs, r.chosen, r.weights, r.shared_weight, routed.gate, routed.up, routed.swiglu, routed.operand,
+        shared.gate, shared.up, shared.swiglu, shared.operand, count, repeat,
         GATE_DECODE=gate.decode, GATE_ROW_WORDS=gate.row_words, UP_DECODE=up.decode, UP_ROW_WORDS=up.row_words,
-        DOWN_WORDS=x.width * down.row_words * on_card,
+        DOWN_WORDS=x.width * down.row_words if fetch and count <= DOWN_FETCH_ROWS else 0, FETCH=fetch,
         EXPERTS=r.experts, EXPERT_SPAN=pow2(r.experts), USED=r.used, USED_SPAN=pow2(r.used), INNER=inner, BLOCK=block,
         SHARED=shared.swiglu.shape[1], SHARED_SPAN=pow2(shared.swiglu.shape[1]),
         WIDTH=x.width, SPAN=span, SHARES=x.shares, SHARE_SPAN=pow2(x.shares),
@@ -236,6 +250,6 @@ def experts_down(
         DECODE=down.decode, ROW_WORDS=down.row_words, UNITS=down.units, SPAN=span,
         SHARED_DECODE=shared_down.decode, SHARED_ROW_WORDS=shared_down.row_words, SHARED_UNITS=shared_down.units,
         SHARED_SPAN=min(pow2(shared_down.units), 32), USED=r.used, USED_SPAN=pow2(r.used),
-        WIDTH=normed.width, SHARE=normed.share, **compile_options(warps),
+        WIDTH=normed.width, SHARE=normed.share, **compile_options(warps, REGISTERS if len(out) == 1 else None),
         moved=down.nbytes // r.experts * min(r.experts, len(out) * r.used) + shared_down.nbytes,
     )  # fmt: skip
