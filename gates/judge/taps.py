@@ -11,6 +11,7 @@ from tapgate.gates.oracle.graph import stages
 from tapgate.gates.oracle.nodes import Node, Role, Stage
 from tapgate.gates.oracle.precision import rounding
 from tapgate.gates.oracle.timeline import Piece
+from tapgate.gates.oracle.weights import upload
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource
 
@@ -54,7 +55,7 @@ class Taps:
         tap = self._whole(piece.step, node)
         if not node.state and len(tap) > 1:
             tap = tap[piece.offset : piece.offset + piece.rows]
-        value = tap.to(self._device).double()
+        value = upload(tap, self._device).double()
         if node.role is Role.CHOICE:
             return Estimate.exact(value.nan_to_num().clamp(0, self._spec.experts - 1).long())
         if tap.dtype.itemsize < 4:

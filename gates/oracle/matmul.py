@@ -9,7 +9,7 @@ from torch import Tensor
 from tapgate.gates import pins
 from tapgate.gates.oracle.estimate import Estimate, concat
 from tapgate.gates.oracle.precision import F16, FLOATS, Precision, eight_bit, rounding, underflow, unit
-from tapgate.gates.oracle.weights import Matrix, Weights
+from tapgate.gates.oracle.weights import Matrix, Weights, upload
 
 # On a CPU, ggml rounds activations in blocks of 32 for these, and of 256 for other quantized types. A card uses 32.
 _SMALL_BLOCKS = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"}
@@ -101,4 +101,4 @@ def _pairs_by_expert(chosen: Tensor) -> tuple[Tensor, Tensor, np.ndarray]:
     experts, counts = np.unique(flat, return_counts=True)
     table = np.full((len(experts), counts.max()), len(flat))
     table[np.arange(counts.max()) < counts[:, None]] = np.argsort(flat, kind="stable")
-    return torch.from_numpy(experts).to(chosen.device), torch.from_numpy(table).to(chosen.device), counts
+    return upload(torch.from_numpy(experts), chosen.device), upload(torch.from_numpy(table), chosen.device), counts

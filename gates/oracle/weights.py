@@ -16,6 +16,11 @@ AT_ONCE = {"cuda": 1 << 24, "cpu": 1 << 20}  # weights decoded together: few lau
 KEPT = 1 << 24  # decoded weights kept for reuse: all of a small model
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor to the oracle's device. A copy to a card does not wait for the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Decoded weights [..., N, K], and the type that they were stored in."""
@@ -93,7 +98,7 @@ class Weights:
 
     def _upload(self, raw: np.ndarray) -> Tensor:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # the mapping is read-only, as is our use
-            return torch.from_numpy(raw).to(self.device)
+            return upload(torch.from_numpy(raw), self.device)
 
     def _decode(self, name: str, packed: Tensor) -> Matrix:
         stored = self.model.tensors[name].type
