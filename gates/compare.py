@@ -13,6 +13,7 @@ from tapgate.gates.judge.wording import listed
 from tapgate.gates.oracle.graph import tap_names
 from tapgate.gates.oracle.precision import Precision
 from tapgate.gates.verdict import Failure, GateResult
+from tapgate.model.device import find_device
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile, open_model
 from tapgate.refsets import source as declared
@@ -56,7 +57,7 @@ def compare(
         notices += _unmatched(aligned)
         jobs |= {"reference_is_explained": reference, "taps_are_held_to_the_set": Held(run, reference)}
 
-    judge = Judge(model, device, progress)
+    judge = Judge(model, find_device(device).name, progress)
     outcomes = dict(zip(jobs, judge.judge(*jobs.values()), strict=True))
     own = outcomes["taps_follow_from_their_inputs"]
     if not any(outcome.failure for outcome in outcomes.values()):

@@ -84,11 +84,13 @@ class Recorder(MemoryTaps):
         self.add(step, taps)
 
     def tap(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Copy a tensor as the open step's tap `name`, and return it. Outside a step this does nothing."""
+        """Copy a tensor or array as the open step's tap `name`, and return it. Outside a step this does nothing."""
+        import torch
+
         if self._open is not None:
             if name in self._open:
                 raise TapSetError(f"step {len(self.steps)} has two taps named {name}")
-            self._open[name] = tensor.detach().to("cpu", copy=True).contiguous()
+            self._open[name] = torch.as_tensor(tensor).detach().to("cpu", copy=True).contiguous()
         return tensor
 
     def hook(self, module: torch.nn.Module, name: str) -> RemovableHandle:

@@ -11,6 +11,7 @@ import click
 from tapgate.gates.report import Report, terminal
 from tapgate.gates.verdict import GateResult
 from tapgate.model.errors import BadInput
+from tapgate.refsets import manifest
 from tapgate.tools.console import print_json
 from tapgate.tools.options import PATH, Command, json_option
 
@@ -23,7 +24,7 @@ def prepare_target(path: Path) -> None:
         raise BadInput(f"cannot write a report to {path}: it is a folder")
     if path.is_file():
         with path.open("rb") as file:
-            if file.read(8).startswith(_INPUTS) or path.suffix == ".safetensors":
+            if file.read(8).startswith(_INPUTS) or path.suffix == ".safetensors" or path.name == manifest.NAME:
                 raise BadInput(f"will not write a report over {path}: it holds a model or taps")
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -1,6 +1,7 @@
 """`tapgate compare` and `assert_taps`, as a user meets them."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from oracle_support import embedded, llama_taps, reference, run_graph, step
 from safetensors.torch import save_file
 
 from tapgate.gates import assert_taps
-from tapgate.model.errors import BadInput
+from tapgate.model.errors import Absent, BadInput
 from tapgate.refsets import Recorder, defaults
 from tapgate.tools.cli import main
 
@@ -139,6 +140,20 @@ def test_the_assertion_takes_a_recorder_and_names_the_op():
         assert_taps(recorder, defaults.MODEL, names={"names": {"norm": "attn_norm-0"}})
     with pytest.raises(BadInput, match="unknown tap norm"):
         assert_taps(recorder, defaults.MODEL)
+
+
+def test_a_missing_card_does_not_pass_for_a_failed_tap(tmp_path):
+    path = saved(tmp_path, first_step(lambda name: name == "attn_norm-0"))
+    assert assert_taps(path, embedded(), precision="ggml", device="auto").passed
+    with pytest.raises(Absent, match="card"):
+        assert_taps(path, embedded(), precision="ggml", device="cuda:99")
+
+
+def test_a_report_never_replaces_a_manifest(tmp_path):
+    folder = shutil.copytree(defaults.REFSET, tmp_path / "set")
+    result = compare(folder, "--junit", folder / "manifest.json")
+    assert result.exit_code == 2 and "will not write" in result.stderr
+    assert (folder / "manifest.json").read_bytes() == (defaults.REFSET / "manifest.json").read_bytes()
 
 
 def test_compare_needs_neither_triton_nor_llama_cpp(tmp_path):

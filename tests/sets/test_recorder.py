@@ -23,6 +23,13 @@ def test_hooks_and_taps_are_copied_and_saved(tmp_path):
     assert torch.equal(saved.read(0, "l_out-0"), expected.mT)
 
 
+def test_an_array_is_copied_like_a_tensor():
+    recorder, values = Recorder(), torch.ones(1, 4).numpy()
+    with recorder.step([1]):
+        recorder.tap("l_out-0", values).fill(0)
+    assert torch.equal(recorder.read(0, "l_out-0"), torch.ones(1, 4))
+
+
 def test_positions_follow_what_was_kept():
     recorder = Recorder()
 
