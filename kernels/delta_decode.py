@@ -8,6 +8,7 @@ from tapgate.kernels.delta_parts import (
     DeltaLayer,
     DeltaRows,
     conv_weights,
+    conv_window,
     convolve,
     delta_gates,
     delta_step,
@@ -16,45 +17,37 @@ from tapgate.kernels.delta_parts import (
 )
 from tapgate.kernels.launch import INTERPRETED, cdiv, inline, launch, pow2
 from tapgate.kernels.operand import plane_order
-from tapgate.kernels.primitives import await_inputs, bound, spread
+from tapgate.kernels.primitives import await_inputs, bound, prefetch, spread
 from tapgate.kernels.scalar import rms_norm, silu
 from tapgate.kernels.slots import Batch
 
-WARPS = 4
+WARPS = 8
 
 
 @inline
-def _remembered(
-    history: tl.tensor,
-    ring: tl.tensor,
-    start: tl.tensor,
-    channel: tl.tensor,
-    TAPS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> tl.tuple:
-    """The conv's inputs at the positions before `start`, oldest first."""
-    window: tl.tuple = ()
-    for tap in tl.static_range(TAPS - 1):
-        position = start - (TAPS - 1 - tap)
-        source = history + (tl.maximum(position, 0) % ring) * CHANNELS + channel
-        window += (tl.load(source, mask=spread(position, channel) >= 0, other=0.0, cache_modifier=".cg"),)
-    return window
+def _state_cells(head: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """A state's value columns as [strips, 1, COLUMNS], and its cells as [LANES, strips, DIM / LANES, COLUMNS].
+
+    On a card this shape makes Triton give each warp a whole strip, so that the rule's sums stay within the warp. In
+    the interpreter a strip is a head.
+    """
+    column = tl.arange(0, DIM // COLUMNS)[:, None, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    key = tl.arange(0, LANES)[:, None, None, None] * (DIM // LANES) + tl.arange(0, DIM // LANES)[None, None, :, None]
+    return column, (head * (DIM * DIM) + column)[None, :, :, :] + key * DIM
 
 
 @inline
-def _slide(window: tl.tuple, x: tl.tensor) -> tl.tuple:
-    slid: tl.tuple = ()
-    for tap in tl.static_range(1, len(window)):
-        slid += (window[tap],)
-    slid += (x,)
-    return slid
+def _store_state(cells: tl.tensor, state: tl.tensor) -> None:
+    """`state` is [strips, DIM, COLUMNS]."""
+    by_lane = tl.reshape(state, (cells.shape[1], cells.shape[0], cells.shape[2], cells.shape[3]))
+    tl.store(cells, tl.permute(by_lane, (1, 0, 2, 3)))
 
 
 @inline
-def _load_each(row: tl.tensor, places: tl.tuple) -> tl.tuple:
+def _load_each(places: tl.tuple, strides: tl.tuple, row: tl.tensor) -> tl.tuple:
     values: tl.tuple = ()
     for i in tl.static_range(len(places)):
-        values += (tl.load(row + places[i]),)
+        values += (tl.load(places[i] + row * strides[i]),)
     return values
 
 
@@ -85,9 +78,16 @@ def delta_decode_kernel(
     DIM: tl.constexpr,
     TAPS: tl.constexpr,
     HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program takes `HEADS` value heads through a run's rows. Heads that share a key head write the same q and k."""
+    """A program takes `HEADS` value heads through a run's rows. Heads that share a key head write the same q and k.
+
+    Only the rule itself goes row by row. The steps before and after it take all rows at once, in a tile of `ROWS`, and
+    the three hand over through the buffers that they have to write anyway.
+    """
     KEYS: tl.constexpr = KEY_HEADS * DIM
     VALUES: tl.constexpr = VALUE_HEADS * DIM
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
@@ -97,66 +97,58 @@ def delta_decode_kernel(
     slot, start = tl.load(slots + first, volatile=True).to(tl.int64), tl.load(positions + first, volatile=True)
     states += slot * state_ring * (VALUES * DIM)
     history += slot * history_ring * CHANNELS
-    head = tl.minimum(tl.program_id(0) * HEADS + tl.arange(0, HEADS), VALUE_HEADS - 1)[:, None]
-    index = tl.arange(0, DIM)[None, :]
-    q_at, own = key_head_of(head, KEY_HEADS, VALUE_HEADS) * DIM + index, head * DIM + index
-    k_at, v_at, beta_at = KEYS + q_at, 2 * KEYS + own, CHANNELS + VALUES + head
-    q_weights, q_window = (
-        conv_weights(conv, q_at, TAPS, CHANNELS),
-        _remembered(history, history_ring, start, q_at, TAPS, CHANNELS),
-    )
-    k_weights, k_window = (
-        conv_weights(conv, k_at, TAPS, CHANNELS),
-        _remembered(history, history_ring, start, k_at, TAPS, CHANNELS),
-    )
-    v_weights, v_window = (
-        conv_weights(conv, v_at, TAPS, CHANNELS),
-        _remembered(history, history_ring, start, v_at, TAPS, CHANNELS),
-    )
-    own_dt, own_a, scale = tl.load(dt + head), tl.load(a + head), tl.load(gain + index)
-    cell = own[:, :, None] * DIM + index[:, None, :]
+    if tl.program_id(0) < history_ring:
+        prefetch(history + tl.program_id(0) * CHANNELS, 4 * CHANNELS, EARLY)
+    head = tl.minimum(tl.program_id(0) * HEADS + tl.arange(0, HEADS), VALUE_HEADS - 1)[:, None, None]
+    index, key_head = tl.arange(0, DIM), key_head_of(head, KEY_HEADS, VALUE_HEADS)
+    q_at, own = key_head * DIM + index[None, None, :], head * DIM + index[None, None, :]
+    channels = (q_at, KEYS + q_at, 2 * KEYS + own)
+    weights: tl.tuple = ()
+    for part in tl.static_range(3):
+        weights += (conv_weights(conv, channels[part], TAPS, CHANNELS),)
+    own_dt, own_a, scale = tl.load(dt + head), tl.load(a + head), tl.load(gain + index)[None, None, :]
+    column, cell = _state_cells(head, DIM, COLUMNS, LANES)
     incoming = states + ((start + state_ring - 1) % state_ring) * (VALUES * DIM) + cell
     state = tl.load(incoming, mask=spread(start, cell) > 0, other=0.0, cache_modifier=".cg")
+    state = tl.reshape(tl.permute(state, (1, 0, 2, 3)), (HEADS * DIM // COLUMNS, DIM, COLUMNS))
+    count = end - first
     await_inputs(EARLY)
 
-    places = (q_at, k_at, v_at, CHANNELS + own, beta_at, beta_at + VALUE_HEADS)
-    ahead = _load_each(projected + first * stride, places)
-    for offset in range(bound(end - first)):
-        row, position = first + offset, start + offset
-        raw_q, raw_k, raw_v, z, beta, alpha = ahead
-        ahead = _load_each(projected + tl.minimum(row + 1, end - 1) * stride, places)
-        q = convolve(q_window + (raw_q,), q_weights)  # noqa: RUF005
-        k = convolve(k_window + (raw_k,), k_weights)  # noqa: RUF005
-        v = convolve(v_window + (raw_v,), v_weights)  # noqa: RUF005
-        q_window, k_window, v_window = _slide(q_window, raw_q), _slide(k_window, raw_k), _slide(v_window, raw_v)
-        strength, log_decay = delta_gates(beta, alpha, own_dt, own_a)
-        unit_q, unit_k = l2_normalize(q, eps), l2_normalize(k, eps)
-        state, out = delta_step(
-            state,
-            unit_q[:, :, None],
-            unit_k[:, :, None],
-            v[:, None, :],
-            strength[:, :, None],
-            log_decay[:, :, None],
-            DIM,
-        )
-        tl.store(states + (position % state_ring) * (VALUES * DIM) + cell, state)
-        out = tl.reshape(out, (HEADS, DIM))
-        final = rms_norm(out, scale, eps, DIM) * silu(z)
-        tl.store(operand + row * VALUES + plane_order(own, VALUES), final)
-        remembered = history + (position % history_ring) * CHANNELS
-        tl.store(remembered + q_at, raw_q)
-        tl.store(remembered + k_at, raw_k)
-        tl.store(remembered + v_at, raw_v)
-        tl.store(convolved + row * CHANNELS + q_at, q)
-        tl.store(convolved + row * CHANNELS + k_at, k)
-        tl.store(convolved + row * CHANNELS + v_at, v)
-        tl.store(unit + row * (2 * KEYS) + q_at, unit_q)
-        tl.store(unit + row * (2 * KEYS) + k_at, unit_k)
-        tl.store(gates + row * (2 * VALUE_HEADS) + head, strength)
-        tl.store(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + head, log_decay)
-        tl.store(output + row * VALUES + own, out)
-        tl.store(gated + row * VALUES + own, final)
+    offset = tl.minimum(tl.arange(0, ROWS), count - 1)[None, :, None]
+    row, current = first + offset, projected + (first + offset) * stride
+    windows: tl.tuple = ()
+    for part in tl.static_range(3):
+        windows += (conv_window(current, stride, history, history_ring, start, offset, channels[part], TAPS, CHANNELS),)
+    beta = current + (CHANNELS + VALUES) + head
+    strength, log_decay = delta_gates(tl.load(beta), tl.load(beta + VALUE_HEADS), own_dt, own_a)
+    for part in tl.static_range(3):
+        x = convolve(windows[part], weights[part])
+        tl.store(convolved + row * CHANNELS + channels[part], x)
+        if part < 2:
+            tl.store(unit + row * (2 * KEYS) + channels[part], l2_normalize(x, eps))
+        tl.store(history + ((start + offset) % history_ring) * CHANNELS + channels[part], windows[part][TAPS - 1])
+    tl.store(gates + row * (2 * VALUE_HEADS) + head, strength)
+    tl.store(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + head, log_decay)
+    tl.debug_barrier()
+
+    unit_q, v_at = unit + key_head * DIM + index[None, :, None], head * DIM + column
+    places = (unit_q, unit_q + KEYS, convolved + 2 * KEYS + v_at, gates + head, gates + VALUE_HEADS + head)
+    strides = (2 * KEYS, 2 * KEYS, CHANNELS, 2 * VALUE_HEADS, 2 * VALUE_HEADS)
+    ahead = _load_each(places, strides, first)
+    for step in range(bound(count)):
+        q, k, v, own_strength, own_log_decay = ahead
+        ahead = _load_each(places, strides, tl.minimum(first + step + 1, end - 1))
+        state, out = delta_step(state, q, k, v, own_strength, own_log_decay, DIM)
+        tl.store(output + (first + step) * VALUES + v_at, out)
+        if step + 1 < count:  # the last state waits, so that the loads below do not queue behind it
+            _store_state(states + ((start + step) % state_ring) * (VALUES * DIM) + cell, state)
+    tl.debug_barrier()
+
+    mixed, z = tl.load(output + row * VALUES + own), tl.load(current + CHANNELS + own)
+    _store_state(states + ((start + count - 1) % state_ring) * (VALUES * DIM) + cell, state)
+    final = rms_norm(mixed, scale, eps, DIM) * silu(z)
+    tl.store(operand + row * VALUES + plane_order(own, VALUES), final)
+    tl.store(gated + row * VALUES + own, final)
 
 
 def delta_decode(layer: DeltaLayer, batch: Batch, rows: DeltaRows, operand: Tensor) -> None:
@@ -164,12 +156,17 @@ def delta_decode(layer: DeltaLayer, batch: Batch, rows: DeltaRows, operand: Tens
 
     The launch just before this one may write the projections, but not the batch or the layer's state.
     """
-    heads = min(pow2(layer.value_heads), 32) if INTERPRETED else 1
+    ring = layer.states.shape[1]
+    if INTERPRETED:
+        heads, tile, columns, lanes = min(pow2(layer.value_heads), 32), pow2(ring), layer.dim, 1
+    else:  # a warp's 32 threads take four columns each
+        heads, tile, columns = 1, max(pow2(ring), WARPS), max(layer.dim // WARPS, 4)
+        lanes = min(128 // columns, layer.dim)
     launch(
         delta_decode_kernel, (cdiv(layer.value_heads, heads), batch.runs), rows.projected, rows.projected.stride(0),
-        layer.conv, layer.dt, layer.a, layer.gain, layer.eps, layer.states, layer.states.shape[1],
+        layer.conv, layer.dt, layer.a, layer.gain, layer.eps, layer.states, ring,
         layer.history, layer.history.shape[1], batch.slots, batch.positions, batch.starts,
         rows.convolved, rows.unit, rows.gates, rows.output, rows.gated, operand,
-        **layer.constants, TAPS=len(layer.conv), HEADS=heads, num_warps=WARPS, num_stages=1,
-        moved=layer.states[0, 0].nbytes * (batch.runs + batch.count),
+        **layer.constants, TAPS=len(layer.conv), HEADS=heads, ROWS=tile, COLUMNS=columns, LANES=lanes,
+        num_warps=WARPS, num_stages=1, moved=layer.states[0, 0].nbytes * (batch.runs + batch.count),
     )  # fmt: skip

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tapgate.kernels.launch import inline
+from tapgate.kernels.primitives import spread
 from tapgate.kernels.scalar import sigmoid, silu, softplus
 
 
@@ -70,6 +71,29 @@ def conv_weights(conv: tl.tensor, channel: tl.tensor, TAPS: tl.constexpr, CHANNE
     for tap in tl.static_range(TAPS):
         weights += (tl.load(conv + tap * CHANNELS + channel),)
     return weights
+
+
+@inline
+def conv_window(
+    current: tl.tensor,
+    stride: tl.tensor,
+    history: tl.tensor,
+    ring: tl.tensor,
+    start: tl.tensor,
+    offset: tl.tensor,
+    channel: tl.tensor,
+    TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tuple:
+    """The conv's inputs, oldest first, for the rows at `current`. They lie `offset` past a run's first position."""
+    position = spread(start, channel) + offset
+    window: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        back = TAPS - 1 - tap
+        stored = history + (tl.maximum(start + offset - back, 0) % ring) * CHANNELS
+        source = tl.where(offset >= back, current - back * stride, stored)
+        window += (tl.load(source + channel, mask=position >= back, other=0.0),)
+    return window
 
 
 @inline

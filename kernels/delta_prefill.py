@@ -7,6 +7,7 @@ from tapgate.kernels.delta_parts import (
     DeltaLayer,
     DeltaRows,
     conv_weights,
+    conv_window,
     convolve,
     delta_gates,
     delta_step,
@@ -17,7 +18,7 @@ from tapgate.kernels.launch import INTERPRETED, cdiv, launch, pow2
 from tapgate.kernels.primitives import bound, spread
 from tapgate.kernels.slots import Batch
 
-COLUMNS, STAGES = 16, 4  # of a head's state in one program on a card, and tokens that it loads ahead
+COLUMNS, STAGES = 4, 4  # of a head's state in one program on a card, and tokens that it loads ahead
 
 
 @triton.jit(do_not_specialize=["history_ring", "count"])
@@ -49,13 +50,7 @@ def delta_inputs_kernel(
     channel = head * DIM + tl.arange(0, DIM)[None, :]
     current = projected + row * stride
     history += tl.load(slots).to(tl.int64) * history_ring * CHANNELS
-    position = spread(tl.load(positions), channel) + row
-    window: tl.tuple = ()
-    for tap in tl.static_range(TAPS):
-        back = TAPS - 1 - tap
-        stored = history + (tl.maximum(tl.load(positions) + row - back, 0) % history_ring) * CHANNELS
-        source = tl.where(row >= back, current - back * stride, stored)
-        window += (tl.load(source + channel, mask=position >= back, other=0.0),)
+    window = conv_window(current, stride, history, history_ring, tl.load(positions), row, channel, TAPS, CHANNELS)
     x = convolve(window, conv_weights(conv, channel, TAPS, CHANNELS))
     tl.store(convolved + row * CHANNELS + channel, x)
     if head < 2 * KEY_HEADS:

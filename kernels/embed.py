@@ -27,10 +27,10 @@ def embed_kernel(
     await_inputs(EARLY)
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1)[:, None, None]
     unit = tl.minimum(tl.program_id(1) * SPAN + tl.arange(0, SPAN), UNITS - 1)[None, :, None]
-    weights = DECODE(words + tl.load(tokens + row).to(tl.int64) * ROW_WORDS, table, unit, UNITS)
+    weights, factor = DECODE(words + tl.load(tokens + row).to(tl.int64) * ROW_WORDS, table, unit, UNITS)
     first = out + (row * UNITS + unit) * 32 + lanes() * 8
     for p in tl.static_range(8):
-        tl.store(first + p, weights[p])
+        tl.store(first + p, weights[p] * factor)
 
 
 def embed(matrix: Packed, tokens: Tensor, out: Tensor) -> None:

@@ -15,11 +15,12 @@ OUTPUTS, STEP_UNITS, WARPS, STAGES = 128, 2, 8, 3  # a tile on a card
 
 
 @inline
-def _in_order(w: Weights) -> tl.tensor:
+def _in_order(decoded: Weights) -> tl.tensor:
     """A decoder's eight tensors as one, [rows, units, 4, 2, 2, 2], whose flat order is the weights' own."""
+    w, factor = decoded
     even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
     odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
-    return tl.join(even, odd)
+    return tl.join(even, odd) * factor
 
 
 @triton.jit(do_not_specialize=["count"])

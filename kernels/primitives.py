@@ -16,6 +16,7 @@ _MOVE_BYTE = tl.constexpr(
         for byte in range(4)
     )
 )
+_TINY_BYTE = tl.constexpr(tuple(f"prmt.b32 $0, $1, 0, 0x4{byte}44;" for byte in range(4)))
 
 
 @inline
@@ -27,18 +28,40 @@ def await_inputs(EARLY: tl.constexpr) -> None:
 
 
 @inline
-def prefetch(start: tl.tensor, BYTES: tl.constexpr, EARLY: tl.constexpr) -> None:
-    """Ask for `BYTES` from `start` to be brought into L2. Both are multiples of 16."""
+def prefetch(start: tl.tensor, nbytes: tl.tensor, EARLY: tl.constexpr) -> None:
+    """Ask for `nbytes` from `start` to be brought into L2. Both are multiples of 16."""
     if EARLY:
         tl.inline_asm_elementwise(
             "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
             " @first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
             "=r,l,r",
-            [start.to(tl.int64), tl.full((), BYTES, tl.int32)],
+            [start.to(tl.int64), nbytes + tl.zeros((), tl.int32)],
             dtype=tl.int32,
             is_pure=False,
             pack=1,
         )
+
+
+@inline
+def prefetch_each(starts: tl.tensor, nbytes: tl.tensor, wanted: tl.tensor, EARLY: tl.constexpr) -> None:
+    """As `prefetch`, from each of `starts` that is `wanted`."""
+    if EARLY:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred wanted; setp.ne.u32 wanted, $3, 0;"
+            " @wanted cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+            "=r,l,r,r",
+            [starts.to(tl.int64), nbytes + tl.zeros((), tl.int32), wanted.to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@inline
+def tiny_byte(word: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """One unsigned byte of a word times 2 ** -133: a subnormal float, which has no bias to take off. Card only."""
+    bits = tl.inline_asm_elementwise(_TINY_BYTE[BYTE], "=r,r", [word], dtype=tl.int32, is_pure=True, pack=1)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @inline

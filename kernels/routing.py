@@ -50,6 +50,21 @@ def take_best(keys: tl.tensor, expert: tl.tensor) -> tl.tuple:
 
 
 @inline
+def ranked(
+    logits: tl.tensor, rank: tl.tensor, EXPERTS: tl.constexpr, SPAN: tl.constexpr, WARPS: tl.constexpr
+) -> tl.tensor:
+    """The expert of this rank in one row. Each warp searches a copy of its own, so that they need not wait to meet."""
+    RUN: tl.constexpr = min(SPAN, 128)  # what a warp loads at once
+    expert = tl.arange(0, SPAN)[None, :]
+    place = tl.arange(0, SPAN // RUN)[:, None] * RUN + tl.arange(0, RUN)[None, :] + tl.zeros((WARPS, 1, 1), tl.int32)
+    keys = order_keys(tl.reshape(tl.load(logits + place, mask=place < EXPERTS), (WARPS, SPAN)), expert, EXPERTS)
+    best = tl.zeros((WARPS, 1), tl.int32)
+    for _ in range(bound(rank + 1)):
+        best, keys = take_best(keys, expert)
+    return tl.max(best)
+
+
+@inline
 def route_rows(
     logits: tl.tensor,
     probs: tl.tensor,

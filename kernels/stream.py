@@ -13,6 +13,7 @@ from torch import Tensor
 from tapgate.kernels.launch import INTERPRETED, cdiv, inline, launch, pow2
 from tapgate.kernels.operand import plane_order
 from tapgate.kernels.primitives import await_inputs
+from tapgate.kernels.products import side_by_side
 from tapgate.kernels.scalar import inverse_rms
 from tapgate.kernels.sizes import STREAM_SHARE
 
@@ -49,11 +50,16 @@ def publish(
     WIDTH: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> None:
-    """Start the norm of `x`, one share of one row of the stream. `gain` holds that share's gains."""
-    channel = share * SHARE + tl.arange(0, SHARE)
+    """Start the norm of one share of the stream, `x` [SHARE, rows]. `gain` is [SHARE, 1]; `row` is one or [1, rows]."""
+    channel = share * SHARE + tl.arange(0, SHARE)[:, None]
     inside = channel < WIDTH
     tl.store(gained + row * WIDTH + plane_order(channel, WIDTH), x * gain, mask=inside)
-    tl.store(squares + row * ((WIDTH + SHARE - 1) // SHARE) + share, tl.sum(tl.where(inside, x * x, 0.0), axis=0))
+    total = tl.where(inside, x * x, 0.0)
+    for _ in tl.static_range(16):  # in pairs, so that the layout has no say in the order
+        if total.shape[0] > 2:
+            total = tl.sum(tl.reshape(total, (total.shape[0] // 2, 2, total.shape[1])), axis=1)
+    place = row * ((WIDTH + SHARE - 1) // SHARE) + share + tl.zeros((1, total.shape[1]), tl.int32)
+    tl.store(squares + place, tl.sum(total, axis=0, keep_dims=True))
 
 
 @inline
@@ -64,8 +70,12 @@ def load_squares(squares: tl.tensor, row: tl.tensor, SHARES: tl.constexpr, SPAN:
 
 
 @inline
-def norm_factor(loaded: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return inverse_rms(tl.sum(loaded, axis=0), eps, WIDTH)
+def norm_factors(loaded: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[1, rows], from each row's squares, and padded as by `side_by_side`."""
+    totals: tl.tuple = ()
+    for r in tl.static_range(len(loaded)):
+        totals += (tl.sum(loaded[r], axis=0, keep_dims=True),)
+    return inverse_rms(side_by_side(totals), eps, WIDTH)
 
 
 @triton.jit
@@ -80,7 +90,7 @@ def enter_kernel(
 ) -> None:
     await_inputs(EARLY)
     share, row = tl.program_id(0), tl.program_id(1)
-    channel = share * SHARE + tl.arange(0, SHARE)
+    channel = share * SHARE + tl.arange(0, SHARE)[:, None]
     values = tl.load(x + row * WIDTH + channel, mask=channel < WIDTH, other=0.0)
     publish(values, tl.load(gain + channel, mask=channel < WIDTH), gained, squares, row, share, WIDTH, SHARE)
 

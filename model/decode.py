@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tapgate.kernels import attention_decode, delta_decode, experts, matvec, stream
+from tapgate.kernels import attention_decode, delta_decode, experts_down, experts_up, matvec, stream
 from tapgate.kernels.attention_inputs import AttentionLayer
 from tapgate.kernels.delta_parts import DeltaLayer
 from tapgate.kernels.formats.packed import Packed
@@ -47,8 +47,8 @@ class DecodePass(Pass):
 
     def experts(self, routed: Experts, shared_down: Packed, after: Norm) -> None:
         s = self.s
-        experts.experts_up(routed.gate, routed.up, routed.down, self._normed, s.routing, s.routed, s.ffn)
-        experts.experts_down(
+        experts_up.experts_up(routed.gate, routed.up, routed.down, self._normed, s.routing, s.routed, s.ffn)
+        experts_down.experts_down(
             routed.down, shared_down, s.routing, s.routed, s.ffn, s.routed_sum, s.ffn_out, s.middle, s.stream,
             after.gain, self._start(after),
         )  # fmt: skip

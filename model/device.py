@@ -1,5 +1,6 @@
 """Choosing between a card and Triton's interpreter."""
 
+import gc
 import os
 import re
 import sys
@@ -18,6 +19,14 @@ class Device:
     @property
     def is_card(self) -> bool:
         return self.name != "cpu"
+
+    def release(self) -> None:
+        """Hand a card's freed memory back to the driver, for the next engine or another process."""
+        if self.is_card:
+            import torch
+
+            gc.collect()  # one view in a reference cycle would hold a whole arena
+            torch.cuda.empty_cache()
 
 
 INTERPRETER = Device("cpu", "CPU (Triton interpreter)")

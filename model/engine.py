@@ -1,6 +1,5 @@
 """A loaded model and its slots."""
 
-import gc
 from collections.abc import Sequence
 
 import torch
@@ -61,13 +60,13 @@ class Engine:
 
     def close(self) -> None:
         """Give the memory back now. The engine cannot be used after."""
-        on_card = "device" in self.__dict__ and self.device.is_card
-        if on_card:
+        if not self.__dict__:
+            return
+        device = self.device
+        if device.is_card:
             torch.cuda.synchronize()
         self.__dict__.clear()
-        if on_card:
-            gc.collect()  # one view in a reference cycle would hold a whole arena
-            torch.cuda.empty_cache()
+        device.release()
 
     def reset(self, slot: int) -> None:
         """Start a slot afresh. Nothing is cleared: what lies at or past its length is never read."""

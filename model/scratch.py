@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from tapgate.kernels.activations import Activations
 from tapgate.kernels.attention_inputs import AttentionRows
 from tapgate.kernels.delta_parts import DeltaRows
-from tapgate.kernels.experts import Activations
 from tapgate.kernels.routing import Routing
 from tapgate.model.spec import Spec
 

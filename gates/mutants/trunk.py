@@ -23,7 +23,7 @@ def _l2_clamped(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 def _l2_of_the_mean(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    return x * (1.0 / tl.sqrt(tl.sum(x * x, axis=-1, keep_dims=True) / x.shape[1] + eps))
+    return x * (1.0 / tl.sqrt(tl.sum(x * x, axis=-1, keep_dims=True) / x.shape[len(x.shape) - 1] + eps))
 
 
 def _grouped_key_head(value_head: tl.tensor, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr) -> tl.tensor:

@@ -66,10 +66,6 @@ class Precision:
         """The type of each op's result."""
         return torch.float32 if self.operands_only else FLOATS.get(self.activations, torch.float32)
 
-    @property
-    def sixteen_bit(self) -> bool:
-        return self.activations in ("f16", "bf16")
-
     def result(self, squares: Tensor, times: float = 1, f32_units: float | Tensor = 0.0) -> Tensor:
         """Variance of a result that is rounded `times` times, after f32 arithmetic that deviates by `f32_units`."""
         relative = times * unit(self.working) ** 2 / 3 + (f32_units * F32) ** 2

@@ -46,7 +46,7 @@ def float16(row: tl.tensor, index: tl.tensor, START: tl.constexpr) -> tl.tensor:
 @inline
 def scaled(low: tl.tensor, high: tl.tensor, scale: tl.tensor, ZERO: tl.constexpr) -> Weights:
     """`(code - ZERO) * scale` for the eight codes that are the bytes of `low` and then of `high`."""
-    weights: Weights = ()
+    weights: tl.tuple = ()
     for p in tl.static_range(8):
         weights += ((biased_byte(low if p < 4 else high, p % 4) - (BYTE_BIAS + ZERO)) * scale,)
-    return weights
+    return weights, 1.0

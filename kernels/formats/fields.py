@@ -5,9 +5,9 @@ from typing import TypeAlias
 import triton.language as tl
 
 from tapgate.kernels.launch import inline
-from tapgate.kernels.primitives import BYTE_BIAS, biased_byte
+from tapgate.kernels.primitives import ON_CARD, tiny_byte
 
-Weights: TypeAlias = tl.tuple  # the compiler refuses an alias of tuple[...]
+Weights: TypeAlias = tl.tuple  # eight tensors, and their factor; the compiler refuses an alias of tuple[...]
 
 
 @inline
@@ -34,10 +34,17 @@ def half(bits: tl.tensor) -> tl.tensor:
 
 
 @inline
-def affine(low: tl.tensor, high: tl.tensor, scale: tl.tensor, offset: tl.tensor, ZERO: tl.constexpr) -> Weights:
-    """`(code - ZERO) * scale + offset` for the eight codes that are the bytes of `low` and then of `high`."""
-    weights: Weights = ()
+def affine(low: tl.tensor, high: tl.tensor, scale: tl.tensor, offset: tl.tensor) -> Weights:
+    """`code * scale + offset` for the eight codes that are the bytes of `low` and then of `high`.
+
+    On a card the codes are subnormal floats, which saves an instruction a weight. The scale is under 2 ** 27 and cannot
+    make up for all of that, so the rest is left to the factor. No step rounds otherwise than it would at full size.
+    """
+    weights: tl.tuple = ()
     for p in tl.static_range(8):
-        code = biased_byte(low if p < 4 else high, p % 4) - (BYTE_BIAS + ZERO)
-        weights += (tl.fma(code, scale, offset),)
-    return weights
+        word = low if p < 4 else high
+        if ON_CARD:
+            weights += (tl.fma(tiny_byte(word, p % 4), scale * 2.0**101, offset * 2.0**-32),)
+        else:
+            weights += (((word >> (8 * (p % 4))) & 255).to(tl.float32) * scale + offset,)  # the product is exact
+    return weights, 2.0**32 if ON_CARD else 1.0

@@ -18,25 +18,25 @@ def repack_16(raw: Tensor) -> Tensor:
 
 @inline
 def decode_f32(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
-    weights: Weights = ()
+    weights: tl.tuple = ()
     for p in tl.static_range(8):
         weights += (lane_words(row, unit, 4 * UNITS * p).to(tl.float32, bitcast=True),)
-    return weights
+    return weights, 1.0
 
 
 @inline
 def decode_f16(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
-    weights: Weights = ()
+    weights: tl.tuple = ()
     for p in tl.static_range(4):
         pair = lane_words(row, unit, 4 * UNITS * p)
         weights += (half(pair), half(pair >> 16))
-    return weights
+    return weights, 1.0
 
 
 @inline
 def decode_bf16(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
-    weights: Weights = ()
+    weights: tl.tuple = ()
     for p in tl.static_range(4):
         pair = lane_words(row, unit, 4 * UNITS * p)
         weights += ((pair << 16).to(tl.float32, bitcast=True), (pair & -65536).to(tl.float32, bitcast=True))
-    return weights
+    return weights, 1.0

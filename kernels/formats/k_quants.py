@@ -40,7 +40,7 @@ def repack_q6_k(raw: Tensor) -> Tensor:
 
 
 @inline
-def _scale_and_offset(row: tl.tensor, unit: tl.tensor, START: tl.constexpr, UNITS: tl.constexpr) -> Weights:
+def _scale_and_offset(row: tl.tensor, unit: tl.tensor, START: tl.constexpr, UNITS: tl.constexpr) -> tl.tuple:
     own = value(row, unit, 2 * START, tl.uint16).to(tl.int32)
     block = value(row, unit // 8, START + UNITS // 2, tl.int32)
     return half(block) * (own & 255).to(tl.float32), half(block >> 16) * (-(own >> 8)).to(tl.float32)
@@ -50,7 +50,7 @@ def _scale_and_offset(row: tl.tensor, unit: tl.tensor, START: tl.constexpr, UNIT
 def decode_q4_k(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
     codes = lane_words(row, unit, 0)
     scale, offset = _scale_and_offset(row, unit, 4 * UNITS, UNITS)
-    return affine(codes & NIBBLES, (codes >> 4) & NIBBLES, scale, offset, 0)
+    return affine(codes & NIBBLES, (codes >> 4) & NIBBLES, scale, offset)
 
 
 @inline
@@ -60,7 +60,7 @@ def decode_q5_k(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.con
     scale, offset = _scale_and_offset(row, unit, 5 * UNITS, UNITS)
     low = (codes & NIBBLES) | ((top << 4) & 0x10101010)
     high = ((codes >> 4) & NIBBLES) | ((top << 3) & 0x10101010)
-    return affine(low, high, scale, offset, 0)
+    return affine(low, high, scale, offset)
 
 
 @inline
@@ -71,4 +71,4 @@ def decode_q6_k(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.con
     scale = value(row, unit // 8, 13 * UNITS, tl.float16).to(tl.float32) * own
     low = (codes & NIBBLES) | ((top << 4) & 0x30303030)
     high = ((codes >> 4) & NIBBLES) | ((top << 2) & 0x30303030)
-    return affine(low, high, scale, tl.zeros_like(scale), 32)
+    return affine(low, high, scale, scale * -32.0)

@@ -30,7 +30,7 @@ def decode_q4_0(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.con
 def decode_q4_1(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
     low, high = four_bits(row, unit)
     pair = value(row, unit, 4 * UNITS, tl.int32)
-    return affine(low, high, half(pair), half(pair >> 16), 0)
+    return affine(low, high, half(pair), half(pair >> 16))
 
 
 @inline
@@ -45,4 +45,4 @@ def decode_q5_1(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.con
     low, high = four_bits(row, unit)
     low_top, high_top = top_bit(row, unit, 4 * UNITS, 4)
     pair = value(row, unit, 5 * UNITS, tl.int32)
-    return affine(low | low_top, high | high_top, half(pair), half(pair >> 16), 0)
+    return affine(low | low_top, high | high_top, half(pair), half(pair >> 16))

@@ -19,11 +19,11 @@ def repack_q8_0(raw: Tensor) -> Tensor:
 def decode_q8_0(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
     low, high = lane_words(row, unit, 0), lane_words(row, unit, 4 * UNITS)
     scale = value(row, unit, 16 * UNITS, tl.float16).to(tl.float32)
-    weights: Weights = ()
+    weights: tl.tuple = ()
     for p in tl.static_range(8):
         biased = biased_byte(low if p < 4 else high, p % 4)
         if ON_CARD:  # exact in one step only with a true fused multiply-add, which older interpreters lack
             weights += (tl.fma(biased, scale, scale * -(BYTE_BIAS + 128)),)
         else:
             weights += ((biased - (BYTE_BIAS + 128)) * scale,)
-    return weights
+    return weights, 1.0

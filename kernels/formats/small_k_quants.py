@@ -30,7 +30,7 @@ def decode_q2_k(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.con
     own = share(value(row, unit, 4 * UNITS, tl.int16), 8, 2)
     block = value(row, unit // 8, 5 * UNITS // 2, tl.int32)
     negated = half((block >> 16) ^ 0x8000)
-    return affine(low, high, half(block) * (own & 15).to(tl.float32), negated * (own >> 4).to(tl.float32), 0)
+    return affine(low, high, half(block) * (own & 15).to(tl.float32), negated * (own >> 4).to(tl.float32))
 
 
 @inline

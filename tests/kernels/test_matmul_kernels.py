@@ -3,12 +3,15 @@ import torch
 from kernel_bench import EPS, F16, assert_close, from_planes, read, to_planes
 
 from tapgate.gates.oracle import ops
-from tapgate.kernels import tiles
-from tapgate.kernels.experts import Activations, experts_down, experts_up
+from tapgate.kernels import matvec, tiles, turns
+from tapgate.kernels.activations import Activations
+from tapgate.kernels.experts_down import experts_down
+from tapgate.kernels.experts_up import experts_up
 from tapgate.kernels.matmul import matmul
 from tapgate.kernels.matvec import project, project_into_stream
 from tapgate.kernels.routing import Groups, group, route
 from tapgate.kernels.rowwise import norm
+from tapgate.kernels.stream import Normed
 
 SHAPES = [("F32", 96), ("F16", 160), ("BF16", 96), ("Q8_0", 1056), ("Q4_K", 768), ("Q5_K", 256), ("Q6_K", 2304)]
 
@@ -39,8 +42,33 @@ def test_a_row_has_the_same_bits_beside_any_others(b):
     assert all(torch.equal(last_row(count), alone) for count in (2, 3, 4, 7))
 
 
+def test_few_workers_give_the_bits_of_many(b, monkeypatch):
+    """With room for three programs, each takes several turns and goes on from one matrix to the next."""
+    monkeypatch.setattr(matvec, "outputs_per_block", lambda matrix: 4)
+    stack = [b.matrix("Q4_K", 29, 2048), b.matrix("Q8_0", 10, 2048)]
+    x, gain = b.normal(3, 2048), b.normal(2048)
+
+    def with_room(programs):
+        monkeypatch.setattr(turns, "resident", lambda warps, registers: programs)
+        out, normed = b.poison(3, 39), b.poison(3, 2048)
+        project([packed for packed, _ in stack], b.entered(x, gain), out, normed)
+        return torch.cat([out, normed], 1)
+
+    normed = ops.rms_norm(x.double(), gain.double(), EPS)
+    assert_close(with_room(3)[:, :39], normed @ torch.cat([weights for _, weights in stack]).T)
+    assert torch.equal(with_room(3), with_room(1000))
+
+
+@pytest.fixture(params=["roomy", "crowded"])
+def room(request, monkeypatch):
+    """On a crowded card, each worker takes many shares of the stream or blocks of an expert."""
+    if request.param == "crowded":
+        monkeypatch.setattr(turns, "resident", lambda warps, registers: 20)
+        monkeypatch.setattr(Normed, "share", 4)
+
+
 @pytest.mark.parametrize("with_residual", [True, False])
-def test_project_into_stream_adds_and_starts_the_next_norm(b, with_residual):
+def test_project_into_stream_adds_and_starts_the_next_norm(b, with_residual, room):
     packed, weights = b.matrix("Q5_K", 96, 1280)
     x, residual, gain = b.normal(3, 1280), b.normal(3, 96), b.normal(96)
     out, stream, normed = b.poison(3, 96), b.poison(3, 96), b.normed(3, 96)
@@ -100,7 +128,7 @@ def test_routing_breaks_ties_low_and_never_leaves_the_experts(b):
     ("kinds", "width", "inner", "used"),
     [(("Q4_K", "Q6_K", "Q5_K"), 256, 768, 2), (("F16", "Q8_0", "BF16"), 96, 160, 3)],
 )
-def test_decode_experts(b, kinds, width, inner, used):
+def test_decode_experts(b, kinds, width, inner, used, room):
     rows, experts, shared_width = 2, 5, 96
     (gate, w_gate), (up, w_up) = (b.matrix(kind, experts * inner, width) for kind in kinds[:2])
     (down, w_down), (shared_down, w_shared) = b.matrix(kinds[2], experts * width, inner), b.matrix("Q8_0", width, 96)

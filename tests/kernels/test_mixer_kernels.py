@@ -63,6 +63,23 @@ def test_delta_carries_state_across_chunks_decode_and_a_rollback(b):
     assert_close(layer.states[1, 41 % 3].transpose(1, 2), state)
 
 
+def test_the_deepest_run_has_the_bits_of_single_rows(b):
+    """Nine rows take a taller tile than an engine without a draft does."""
+    small = (b.normal(4, CHANNELS), b.normal(VALUE_HEADS), -b.normal(VALUE_HEADS).abs() / 4, b.normal(DIM), EPS)
+    projected = b.normal(9, CHANNELS + VALUES + 2 * VALUE_HEADS)
+
+    def in_runs(count):
+        layer = DeltaLayer(*small, b.poison(1, count, VALUE_HEADS, DIM, DIM), b.poison(1, count + 3, CHANNELS))
+        runs = [delta_rows(b, part.clone()) for part in projected.split(count)]
+        for number, rows in enumerate(runs):
+            delta_decode(layer, b.batch((0, number * count, count)), rows, b.poison(count, VALUES))
+        return torch.cat([rows.gated for rows in runs]), layer.states[0, -1], layer
+
+    together, state, layer = in_runs(9)
+    assert_close(together, delta_oracle(layer, projected)[0]["gated"])
+    assert all(map(torch.equal, in_runs(1)[:2], (together, state)))
+
+
 HEADS, KV_HEADS, HEAD = 6, 2, 64
 SPEC = replace(PRESETS["tiny"].spec, rope_dims=16, head_dim=HEAD)
 

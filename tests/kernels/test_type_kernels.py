@@ -5,7 +5,9 @@ import pytest
 import torch
 from kernel_bench import EPS, assert_close
 
-from tapgate.kernels.experts import Activations, experts_down, experts_up
+from tapgate.kernels.activations import Activations
+from tapgate.kernels.experts_down import experts_down
+from tapgate.kernels.experts_up import experts_up
 from tapgate.kernels.formats.layouts import LAYOUTS
 from tapgate.kernels.formats.packed import pack
 from tapgate.kernels.matmul import matmul

@@ -1,6 +1,5 @@
 """Timing work on the device, and its copy rate."""
 
-import gc
 import time
 from collections.abc import Callable
 
@@ -30,10 +29,3 @@ def copy_rate(device: Device, room: int | None) -> float:
     source, target = torch.ones((2, size // 16 * 4), dtype=torch.float32, device=device.name)
     times = [seconds(lambda: [target.copy_(source) for _ in range(copies)], device) for _ in range(6)]
     return 2 * source.nbytes * copies / Figure.of(times[1:]).median
-
-
-def release(device: Device) -> None:
-    """Hand freed memory back to the driver, for the next engine or another process."""
-    gc.collect()
-    if device.is_card:
-        torch.cuda.empty_cache()

@@ -12,7 +12,7 @@ from tapgate.model.engine import Engine
 from tapgate.model.file import ModelFile
 from tapgate.model.placement import Placement, describe
 from tapgate.model.sampling.settings import GREEDY, MODEL_CARD, Sampling
-from tapgate.tools.bench.card import release, seconds
+from tapgate.tools.bench.card import seconds
 from tapgate.tools.bench.profile import profile
 from tapgate.tools.bench.results import OURS, Decode, Figure, Load, Prefill, Results
 from tapgate.tools.bench.traffic import step_bytes
@@ -158,7 +158,7 @@ def loaded(
     """An engine that is warm, with the time that this took on record. The interpreter has nothing to warm."""
     setup, plan = placed.setup, placed.plan
     progress(f"loading {describe(setup)}" + (f"; {placed.notice}" if placed.notice else ""))
-    release(device)
+    device.release()
     engines: list[Engine] = []
     load = seconds(lambda: engines.append(Engine(model, setup, device)), device)
     with closing(engines[0]) as engine:

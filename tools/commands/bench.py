@@ -155,7 +155,7 @@ def _measure(
         if flags["types"]:
             results.types = type_rates(device, work.repeats, notice)
         suite.measure(model, engines, device, work, results, notice)
-    card.release(device)
+    device.release()
     if peer is None:
         return True
     write()
