@@ -47,7 +47,8 @@ def run(request: Request) -> GateResult:
     reference = None if request.refset is None else open_set(request.refset, model.identity())
     courses = _courses(request, reference)
     result = GateResult("taps", [])
-    with closing(_load(request, list(courses.values()), result.notices)) as engine:
+    every_course = [*courses.values(), *([_set_course(reference)] if reference else [])]
+    with closing(_load(request, every_course, result.notices)) as engine:
         runs = {}
         for name, course in courses.items():
             request.progress(f"taps: running {course.title}")
@@ -70,7 +71,7 @@ def run(request: Request) -> GateResult:
     result.notices += _limits(request, reference)
     result.data["heat"] = {name.replace("_", " "): outcomes[name].heat() for name in _in_order(result, outcomes)}
     result.data["ties"] = outcomes.get(HELD, outcomes[EXACT]).ties()
-    if reference and reference.info.layers is None:
+    if reference and _taps_every_layer(reference):
         result.data["drift"] = drift(runs[EXACT], reference)
         if ends := [f"{at['error']:.1e} at {at['tap']}" for at in result.data["drift"] if "result_output" in at["tap"]]:
             result.notices.append(f"free-running drift from the set, which is not judged: {', '.join(ends)}")
@@ -90,6 +91,11 @@ def gate_sets(request: Request, references: Sequence[TapSource]) -> list[list[Cl
             judged = [clauses.every_tap_fits(name, outcomes[name]) for name in (EXPLAINED, EXACT, HELD)]
             results.append([*judged, clauses.decode_is_within_its_bound(spec, [(free, outcomes[EXACT])])])
     return results
+
+
+def _taps_every_layer(reference: TapSource) -> bool:
+    """If so, the engine's free run takes the set's steps, and the two can be laid side by side."""
+    return reference.info.layers is None
 
 
 def _set_course(reference: TapSource) -> Course:
@@ -156,7 +162,7 @@ def _courses(request: Request, reference: TapSource | None) -> dict[str, Course]
     splits = " and ".join(f"{position:,}" for position in edges.positions)
     title = f"{scripts.tile_crossing_rows(edges):,} rows in a step, and decode across positions {splits}"
     courses = {
-        EXACT: _set_course(reference) if reference and reference.info.layers is None else own,
+        EXACT: _set_course(reference) if reference and _taps_every_layer(reference) else own,
         BOUNDARIES: Course(title, crossing, names.one_layer_of_each_kind(request.model)),
     }
     if request.device.is_card:

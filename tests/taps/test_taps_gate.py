@@ -131,6 +131,16 @@ def test_live_dumps_raise_no_alarm_and_a_fault_raises_one(model, device, tmp_pat
     assert held.failure.tap == "attn_norm-1"
 
 
+def test_a_set_of_some_layers_may_be_longer_than_the_gates_own_runs(model, device, tmp_path, monkeypatch):
+    pytest.importorskip("llama_cpp")
+    monkeypatch.setattr(gate, "boundaries", lambda spec: EDGES)
+    flags = ["--tokens", ",".join(map(str, range(1, 51))), "--layers", "1", "--steps", "last9", "-t", "1"]
+    assert CliRunner().invoke(main, ["dump", "-m", str(model.path), *flags, "--dest", str(tmp_path)]).exit_code == 0
+    result = gate.run(Request(model, device, tmp_path, ctx=24))
+    assert result.passed
+    assert {clause.name: clause.verdict for clause in result.clauses}[gate.HELD] == "pass"
+
+
 @pytest.mark.needs_gpu
 def test_the_embedded_model_passes_every_clause_on_a_card():
     result = CliRunner().invoke(main, ["gate", "taps", "--demand-card", "--json"])
