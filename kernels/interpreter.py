@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
@@ -20,6 +21,10 @@ STOCK = "TAPGATE_STOCK_INTERPRETER"  # set to 1 to leave the interpreter alone
 
 def _type_key(dtype: Any) -> Hashable:
     return dtype.name, getattr(dtype, "const", False)
+
+
+def _tensor_key(x: Any) -> Hashable:
+    return x.type.name, getattr(x.dtype, "const", False), x.handle.data.dtype
 
 
 def _remember_block_types() -> None:
@@ -45,6 +50,44 @@ def _remember_tensor_shapes() -> None:
         self.__dict__.update(known[type.name], handle=handle, type=type, dtype=type.scalar)
 
     tl.tensor.__init__ = init
+
+
+def _remember_broadcasts() -> None:
+    """Triton works out each pair of operand types once. After that, only the data is stretched, as it would do it."""
+    semantic, known = interpreter.interpreter_semantic, {}
+    broadcast = semantic.broadcast_impl_value
+
+    def stretched(x: Any, type: Any, shape: tuple[int, ...]) -> Any:
+        if type is None:
+            return x
+        data = x.handle.data
+        data = np.broadcast_to(data, shape) if x.type.is_block() else np.full(shape, data, data.dtype)
+        return tl.tensor(interpreter.TensorHandle(data, x.handle.dtype.scalar), type)
+
+    def both(lhs: Any, rhs: Any) -> tuple[Any, Any]:
+        key = (_tensor_key(lhs), _tensor_key(rhs))
+        if key not in known:
+            left, right = broadcast(lhs, rhs)
+            types = (None if left is lhs else left.type, None if right is rhs else right.type)
+            known[key] = (*types, tuple(int(size) for size in left.shape))
+            return left, right
+        left, right, shape = known[key]
+        return stretched(lhs, left, shape), stretched(rhs, right, shape)
+
+    semantic.broadcast_impl_value = both
+
+
+def _remember_promotions() -> None:
+    semantic, known = interpreter.interpreter_semantic, {}
+    promote = semantic.computation_type_impl
+
+    def promoted(a: Any, a_is_scalar: bool, b: Any, b_is_scalar: bool, div_or_mod: bool) -> Any:
+        key = (a.name, a_is_scalar, b.name, b_is_scalar, div_or_mod)
+        if key not in known:
+            known[key] = promote(a, a_is_scalar, b, b_is_scalar, div_or_mod)
+        return known[key]
+
+    semantic.computation_type_impl = promoted
 
 
 def _remembered(function: Callable[[Any], Any], key: Callable[[Any], Hashable]) -> Callable[[Any], Any]:
@@ -76,6 +119,8 @@ def quicken() -> None:
         return
     _remember_block_types()
     _remember_tensor_shapes()
+    _remember_broadcasts()
+    _remember_promotions()
     _patch_language_once()
     interpreter._get_np_dtype = _remembered(interpreter._get_np_dtype, _type_key)
     # The overflow checks repeat each integer operation in 64 bits, and their result is read only in debug mode.

@@ -6,6 +6,10 @@ class TapgateError(Exception):
 
     exit_code = 2
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle without `__init__`, whose arguments differ from `args` in some subclasses."""
+        return Exception.__new__, (type(self), *self.args), self.__dict__
+
 
 class BadInput(TapgateError):
     """The input is wrong, or the run is refused."""

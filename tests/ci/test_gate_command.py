@@ -140,3 +140,35 @@ def test_a_refused_gate_does_not_lose_the_gates_before_it(gate, tmp_path):
     assert done.returncode == 2
     assert [clause["verdict"] for clause in json.loads(done.stdout)["clauses"]] == ["pass", "fail"]
     assert "sampling could not run" in (tmp_path / "r.html").read_text()
+
+
+two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="gates run side by side only on two cores")
+
+
+@two_cores
+def test_on_a_cpu_gates_run_side_by_side_and_are_reported_in_order(gate):
+    done = gate("--json", taps="await:made", placement="edit:made")
+    gates = [clause["gate"] for clause in json.loads(done.stdout)["clauses"]]
+    assert (done.returncode, gates) == (0, ["taps", "schedule", "sampling", "placement"])
+
+
+@two_cores
+@pytest.mark.parametrize(
+    ("action", "code", "said"), [("refuse", 2, "under a floor"), ("die", 2, "signal 9"), ("raise:a bug", 1, "in run")]
+)
+def test_a_gate_that_ends_badly_stops_the_one_beside_it(gate, action, code, said):
+    done = gate("taps", "sampling", taps=action, sampling="hang")
+    assert (done.returncode, "Traceback" in done.stderr) == (code, code == 1)
+    assert said in done.stderr
+
+
+@two_cores
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_gates_side_by_side_end_with_their_command(tmp_path, stop, code):
+    """The pipe closes only once every process that holds it has ended."""
+    env = stand_in_env(tmp_path, taps="hang", schedule="hang")
+    with subprocess.Popen([*TAPGATE, "gate"], env=env, stderr=subprocess.PIPE, text=True) as process:
+        assert "hanging\n" in process.stderr and "hanging\n" in process.stderr
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == code

@@ -1,8 +1,10 @@
 """`tapgate gate`."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +22,14 @@ from tapgate.tools.cards.watchdog import time_limit
 from tapgate.tools.console import notice
 from tapgate.tools.evidence.record import Recording
 from tapgate.tools.output import Output, report_options
+from tapgate.tools.side_by_side import side_by_side
 
 if TYPE_CHECKING:
     from tapgate.gates.request import Request
     from tapgate.model.file import ModelFile
 
 CARD_TIME_LIMIT = 1800
+SIDE_BY_SIDE_BYTES = 256 << 20  # each gate loads the model for itself
 SECONDS = click.IntRange(0, 10**7)
 
 
@@ -37,6 +41,13 @@ def _embedded_set(model: "ModelFile") -> Path | None:
     return REFSET if model.identity() == open_model(MODEL).identity() else None
 
 
+def _cores_for(request: "Request", limit: int) -> int:
+    """The interpreter uses one core, so there the gates run side by side, unless time or memory is tight."""
+    small = sum(tensor.nbytes for tensor in request.model.tensors.values()) <= SIDE_BY_SIDE_BYTES
+    alone = request.device.is_card or limit or request.host_room is not None or not small
+    return 1 if alone else len(os.sched_getaffinity(0))
+
+
 def _run(names: list[str], request: "Request", limit: int, report: Report, output: Output, end: Callable) -> None:
     """Add each gate's result to the report. If one hangs or is refused, `end` still writes what was found."""
     from tapgate.model.rooms import held_to
@@ -46,18 +57,22 @@ def _run(names: list[str], request: "Request", limit: int, report: Report, outpu
         report.results.append(GateResult(name, [Clause.judged("ends_within_time_limit", 1, "stopped", failure)]))
         end()
 
-    for name in names:
-        try:
-            with time_limit(limit, functools.partial(give_up, name)), held_to(request.room, request.device):
-                result = run_gate(name, request)
-        except TapgateError as error:
-            if report.results:
-                failure = Failure(f"{name} could not run: {error}")
-                report.results.append(GateResult(name, [Clause.judged("runs_to_its_end", 1, "refused", failure)]))
-                end()
-            raise
-        report.results.append(result)
-        output.show(result)
+    def run(name: str) -> GateResult:
+        with time_limit(limit, functools.partial(give_up, name)), held_to(request.room, request.device):
+            return run_gate(name, request)
+
+    with closing(side_by_side(run, names, _cores_for(request, limit))) as results:
+        for name in names:
+            try:
+                result = next(results)
+            except TapgateError as error:
+                if report.results:
+                    failure = Failure(f"{name} could not run: {error}")
+                    report.results.append(GateResult(name, [Clause.judged("runs_to_its_end", 1, "refused", failure)]))
+                    end()
+                raise
+            report.results.append(result)
+            output.show(result)
 
 
 @click.command("gate")

@@ -10,16 +10,22 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+from tapgate.model.errors import BadInput
+
 torch = sys.modules["torch"] = MagicMock(OutOfMemoryError=MemoryError, __version__="0")
 torch.cuda.device_count.return_value = int(os.environ.get("STAND_IN_CARDS", "0"))
 torch.cuda.get_device_name.return_value = "Stand-in card"
 torch.cuda.get_device_properties = lambda name: SimpleNamespace(uuid=name.replace(":", "-"))
 
 
+class Refusal(BadInput):
+    def __init__(self, article, noun):
+        super().__init__(f"under {article} {noun}")
+
+
 def stand_in(gate):
     def run(request):
         from tapgate.gates.verdict import Clause, Failure, GateResult
-        from tapgate.model.errors import BadInput
 
         action, _, argument = os.environ.get(f"STAND_IN_{gate.upper()}", "pass").partition(":")
         if action == "hang":
@@ -29,10 +35,15 @@ def stand_in(gate):
             Path(argument, request.device.name).touch()
             while len(os.listdir(argument)) < 2:
                 time.sleep(0.05)
+        if action == "await":  # returns only once another gate has made this file
+            while not Path(argument).exists():
+                time.sleep(0.05)
+        if action == "die":
+            os.kill(os.getpid(), 9)
         if action == "edit":
             Path(argument).write_text("edited")
         if action == "refuse":
-            raise BadInput("under a floor")
+            raise Refusal("a", "floor")
         if action == "raise":
             raise RuntimeError(argument)
         failure = Failure("z-0 step 1 row 2: error 1, band 0.1", "z-0", 1, 2, 1.0, 0.1) if action == "fail" else None
