@@ -16,8 +16,8 @@ from tapgate.kernels.stream import Normed, load_squares, norm_factors, publish
 from tapgate.kernels.turns import workers_for
 
 TILE_WORDS = 80  # packed words that a thread holds at once
-REGISTERS = (96, 128, 168, 255)  # of a thread, by the rows of its tile
-STREAM_REGISTERS = (128, 255, 255, 255)  # the same in `project_into_stream`
+AMPLE = (128, 255, 255, 255)  # registers of a thread, by the rows of its tile
+TIGHT = (96, 128, 168, 255)  # enough for `project` when one span covers a row, and more workers fit
 NORM_SPAN = tl.constexpr(4096 if INTERPRETED else 128)  # channels of the finished norm that one program writes
 
 
@@ -157,7 +157,7 @@ def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor |
     b_outputs = b.rows if len(matrices) > 1 else 0
     a_block, b_block, span = outputs_per_block(a), outputs_per_block(b), span_for(a.units)
     row_tiles, rows = _row_tiles(len(out))
-    shape = (cdiv(span, 32), REGISTERS[rows - 1])
+    shape = (cdiv(span, 32), (TIGHT if a.units <= span else AMPLE)[rows - 1])
     workers = workers_for(cdiv(a.rows, a_block) + cdiv(b_outputs, b_block), row_tiles, *shape)
     programs = workers + (0 if normed is None else cdiv(x.width, NORM_SPAN.value))
     launch(
@@ -221,7 +221,7 @@ def project_into_stream(
 ) -> None:
     """out = operand times the matrix, and stream = residual + out. Starts the norm of the stream, or else of `out`."""
     (row_tiles, rows), span = _row_tiles(len(out)), span_for(matrix.units)
-    shape = (cdiv(span, 32), STREAM_REGISTERS[rows - 1])
+    shape = (cdiv(span, 32), AMPLE[rows - 1])
     workers = workers_for(normed.shares, row_tiles, *shape)
     launch(
         project_into_stream_kernel, (workers * row_tiles,), matrix.words, matrix.table, operand, out, residual,
