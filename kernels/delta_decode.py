@@ -22,14 +22,15 @@ from tapgate.kernels.scalar import rms_norm, silu
 from tapgate.kernels.slots import Batch
 
 WARPS = 8
+ROWS = 4 if INTERPRETED else WARPS  # the same at every depth, as a tile's shape sets the order of its sums
 
 
 @inline
 def _state_cells(head: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     """A state's value columns as [strips, 1, COLUMNS], and its cells as [LANES, strips, DIM / LANES, COLUMNS].
 
-    On a card this shape makes Triton give each warp a whole strip, so that the rule's sums stay within the warp. In
-    the interpreter a strip is a head.
+    On a card this shape makes Triton 3.6 give each warp a whole strip, so that the rule's sums stay within the warp.
+    Triton 3.9 shares a strip between two. In the interpreter a strip is a head.
     """
     column = tl.arange(0, DIM // COLUMNS)[:, None, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     key = tl.arange(0, LANES)[:, None, None, None] * (DIM // LANES) + tl.arange(0, DIM // LANES)[None, None, :, None]
@@ -79,14 +80,15 @@ def delta_decode_kernel(
     TAPS: tl.constexpr,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
+    TILES: tl.constexpr,
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A program takes `HEADS` value heads through a run's rows. Heads that share a key head write the same q and k.
 
-    Only the rule itself goes row by row. The steps before and after it take all rows at once, in a tile of `ROWS`, and
-    the three hand over through the buffers that they have to write anyway.
+    Only the rule itself goes row by row. The steps before and after it take `ROWS` rows at once, and the three hand
+    over through the buffers that they have to write anyway.
     """
     KEYS: tl.constexpr = KEY_HEADS * DIM
     VALUES: tl.constexpr = VALUE_HEADS * DIM
@@ -114,21 +116,23 @@ def delta_decode_kernel(
     count = end - first
     await_inputs(EARLY)
 
-    offset = tl.minimum(tl.arange(0, ROWS), count - 1)[None, :, None]
-    row, current = first + offset, projected + (first + offset) * stride
-    windows: tl.tuple = ()
-    for part in tl.static_range(3):
-        windows += (conv_window(current, stride, history, history_ring, start, offset, channels[part], TAPS, CHANNELS),)
-    beta = current + (CHANNELS + VALUES) + head
-    strength, log_decay = delta_gates(tl.load(beta), tl.load(beta + VALUE_HEADS), own_dt, own_a)
-    for part in tl.static_range(3):
-        x = convolve(windows[part], weights[part])
-        tl.store(convolved + row * CHANNELS + channels[part], x)
-        if part < 2:
-            tl.store(unit + row * (2 * KEYS) + channels[part], l2_normalize(x, eps))
-        tl.store(history + ((start + offset) % history_ring) * CHANNELS + channels[part], windows[part][TAPS - 1])
-    tl.store(gates + row * (2 * VALUE_HEADS) + head, strength)
-    tl.store(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + head, log_decay)
+    for tile in tl.static_range(TILES):
+        offset = tl.minimum(tile * ROWS + tl.arange(0, ROWS), count - 1)[None, :, None]
+        row, current = first + offset, projected + (first + offset) * stride
+        windows: tl.tuple = ()
+        for part in tl.static_range(3):
+            window = conv_window(current, stride, history, history_ring, start, offset, channels[part], TAPS, CHANNELS)
+            windows += (window,)
+        beta = current + (CHANNELS + VALUES) + head
+        strength, log_decay = delta_gates(tl.load(beta), tl.load(beta + VALUE_HEADS), own_dt, own_a)
+        for part in tl.static_range(3):
+            x = convolve(windows[part], weights[part])
+            tl.store(convolved + row * CHANNELS + channels[part], x)
+            if part < 2:
+                tl.store(unit + row * (2 * KEYS) + channels[part], l2_normalize(x, eps))
+            tl.store(history + ((start + offset) % history_ring) * CHANNELS + channels[part], windows[part][TAPS - 1])
+        tl.store(gates + row * (2 * VALUE_HEADS) + head, strength)
+        tl.store(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + head, log_decay)
     tl.debug_barrier()
 
     unit_q, v_at = unit + key_head * DIM + index[None, :, None], head * DIM + column
@@ -144,11 +148,14 @@ def delta_decode_kernel(
             _store_state(states + ((start + step) % state_ring) * (VALUES * DIM) + cell, state)
     tl.debug_barrier()
 
-    mixed, z = tl.load(output + row * VALUES + own), tl.load(current + CHANNELS + own)
-    _store_state(states + ((start + count - 1) % state_ring) * (VALUES * DIM) + cell, state)
-    final = rms_norm(mixed, scale, eps, DIM) * silu(z)
-    tl.store(operand + row * VALUES + plane_order(own, VALUES), final)
-    tl.store(gated + row * VALUES + own, final)
+    for tile in tl.static_range(TILES):
+        row = tl.minimum(first + tile * ROWS + tl.arange(0, ROWS), end - 1)[None, :, None]
+        mixed, z = tl.load(output + row * VALUES + own), tl.load(projected + row * stride + CHANNELS + own)
+        if tile == 0:
+            _store_state(states + ((start + count - 1) % state_ring) * (VALUES * DIM) + cell, state)
+        final = rms_norm(mixed, scale, eps, DIM) * silu(z)
+        tl.store(operand + row * VALUES + plane_order(own, VALUES), final)
+        tl.store(gated + row * VALUES + own, final)
 
 
 def delta_decode(layer: DeltaLayer, batch: Batch, rows: DeltaRows, operand: Tensor) -> None:
@@ -158,15 +165,15 @@ def delta_decode(layer: DeltaLayer, batch: Batch, rows: DeltaRows, operand: Tens
     """
     ring = layer.states.shape[1]
     if INTERPRETED:
-        heads, tile, columns, lanes = min(pow2(layer.value_heads), 32), pow2(ring), layer.dim, 1
+        heads, columns, lanes = min(pow2(layer.value_heads), 32), layer.dim, 1
     else:  # a warp's 32 threads take four columns each
-        heads, tile, columns = 1, max(pow2(ring), WARPS), max(layer.dim // WARPS, 4)
+        heads, columns = 1, max(layer.dim // WARPS, 4)
         lanes = min(128 // columns, layer.dim)
     launch(
         delta_decode_kernel, (cdiv(layer.value_heads, heads), batch.runs), rows.projected, rows.projected.stride(0),
         layer.conv, layer.dt, layer.a, layer.gain, layer.eps, layer.states, ring,
         layer.history, layer.history.shape[1], batch.slots, batch.positions, batch.starts,
         rows.convolved, rows.unit, rows.gates, rows.output, rows.gated, operand,
-        **layer.constants, TAPS=len(layer.conv), HEADS=heads, ROWS=tile, COLUMNS=columns, LANES=lanes,
-        num_warps=WARPS, num_stages=1, moved=layer.states[0, 0].nbytes * (batch.runs + batch.count),
+        **layer.constants, TAPS=len(layer.conv), HEADS=heads, ROWS=ROWS, TILES=cdiv(ring, ROWS), COLUMNS=columns,
+        LANES=lanes, num_warps=WARPS, num_stages=1, moved=layer.states[0, 0].nbytes * (batch.runs + batch.count),
     )  # fmt: skip

@@ -24,7 +24,7 @@ def _type_key(dtype: Any) -> Hashable:
 
 
 def _tensor_key(x: Any) -> Hashable:
-    return x.type.name, getattr(x.dtype, "const", False), x.handle.data.dtype
+    return x.type.name, getattr(x.dtype, "const", False)
 
 
 def _remember_block_types() -> None:
@@ -55,13 +55,13 @@ def _remember_tensor_shapes() -> None:
 def _remember_broadcasts() -> None:
     """Triton works out each pair of operand types once. After that, only the data is stretched, as it would do it."""
     semantic, known = interpreter.interpreter_semantic, {}
-    broadcast = semantic.broadcast_impl_value
+    broadcast, np_dtype = semantic.broadcast_impl_value, interpreter._get_np_dtype
 
     def stretched(x: Any, type: Any, shape: tuple[int, ...]) -> Any:
         if type is None:
             return x
         data = x.handle.data
-        data = np.broadcast_to(data, shape) if x.type.is_block() else np.full(shape, data, data.dtype)
+        data = np.broadcast_to(data, shape) if x.type.is_block() else np.full(shape, data, np_dtype(x.handle.dtype))
         return tl.tensor(interpreter.TensorHandle(data, x.handle.dtype.scalar), type)
 
     def both(lhs: Any, rhs: Any) -> tuple[Any, Any]:
@@ -119,10 +119,10 @@ def quicken() -> None:
         return
     _remember_block_types()
     _remember_tensor_shapes()
-    _remember_broadcasts()
     _remember_promotions()
     _patch_language_once()
     interpreter._get_np_dtype = _remembered(interpreter._get_np_dtype, _type_key)
+    _remember_broadcasts()
     # The overflow checks repeat each integer operation in 64 bits, and their result is read only in debug mode.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

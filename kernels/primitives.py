@@ -21,7 +21,7 @@ _TINY_BYTE = tl.constexpr(tuple(f"prmt.b32 $0, $1, 0, 0x4{byte}44;" for byte in 
 
 @inline
 def await_inputs(EARLY: tl.constexpr) -> None:
-    """Wait for the kernel ahead, then let the next one start. Before this, a kernel may only prefetch."""
+    """Wait for the kernel ahead, then let the next one start. Before this, read nothing that it writes."""
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()

@@ -39,7 +39,7 @@ def _child(job: Callable[[str], object], name: str, pipe: Connection) -> None:
 def _receive(name: str, process: Any, pipe: Connection) -> tuple[Any, Exception | None]:
     try:
         return pipe.recv()
-    except EOFError:
+    except (EOFError, OSError):  # the second if it ended in the middle of its result
         process.join()
         if process.exitcode >= 0:
             return None, RuntimeError(f"the process of {name} gave no result (exit code {process.exitcode})")

@@ -64,7 +64,7 @@ def test_delta_carries_state_across_chunks_decode_and_a_rollback(b):
 
 
 def test_the_deepest_run_has_the_bits_of_single_rows(b):
-    """Nine rows take a taller tile than an engine without a draft does."""
+    """Nine rows take more tiles than an engine without a draft has."""
     small = (b.normal(4, CHANNELS), b.normal(VALUE_HEADS), -b.normal(VALUE_HEADS).abs() / 4, b.normal(DIM), EPS)
     projected = b.normal(9, CHANNELS + VALUES + 2 * VALUE_HEADS)
 
