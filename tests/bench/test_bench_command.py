@@ -54,6 +54,17 @@ def test_profiles_and_keeps_our_figures_when_the_peer_fails(model, llama, monkey
     assert "Floor, us" in done.stderr
 
 
+def test_nothing_is_timed_after_a_profile(model):
+    done = bench("-m", model, *SMALL, "-d", "0", "--mtp", "1", "--prefill", "0", "-np", "2", "--profile", "--json")
+    assert done.exit_code == 0
+    timed, _, later = done.stderr.partition("profiling")
+    cases = ("context, draft off", "context, draft on", "2 slots\n")
+    assert [(case in timed, case in later) for case in cases] == [(True, False)] * 3
+    found = json.loads(done.stdout)
+    assert [each["title"] for each in found["profiles"]] == [f"Pass of depth {depth} at context 0" for depth in (0, 1)]
+    assert len(found["loads"]) == 2
+
+
 def test_times_every_type():
     done = bench("--types", "-r", "1", "--json")
     assert [case["type"] for case in json.loads(done.stdout)["types"]] == list(TYPES)

@@ -42,13 +42,17 @@ def measure(
     results: Results,
     progress: Callable[[str], None],
 ) -> None:
+    """Profiles come last, on engines loaded anew, because a process that has run torch.profiler times slower."""
+    depths = {"plain": (0,), "drafted": work.depths}
     for role, placed in engines.items():
-        depths = work.depths if role == "drafted" else (0,)
         own = replace(work, contexts=(0,), prefill=0) if role == "slots" else work
         with loaded(model, placed, device, own, results, progress) as session:
-            if role != "slots":
-                session.one_slot(depths)
-                if work.profile:
-                    session.profiles(depths)
+            results.loads.append(session.load)
+            if role in depths:
+                session.one_slot(depths[role])
             if placed.setup.slots > 1:
                 session.many_slots()
+    for role, placed in engines.items():
+        if work.profile and role in depths:
+            with loaded(model, placed, device, work, results, progress) as session:
+                session.profiles(depths[role])
