@@ -1,5 +1,6 @@
 """Running named jobs in forked processes, with the results and errors that running them in turn would give."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -14,6 +15,9 @@ from tapgate.model.errors import TapgateError
 
 Result = TypeVar("Result")
 
+# In numpy 2's wheels, in numpy 1's, and in a system's own build. numpy has no call for this.
+_OPENBLAS_SETTERS = ("scipy_openblas_set_num_threads64_", "openblas_set_num_threads64_", "openblas_set_num_threads")
+
 
 def _end_with_parent() -> None:
     parent = multiprocessing.parent_process()
@@ -22,13 +26,23 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _keep_to_one_core() -> None:
+    """The other jobs have the other cores. Torch's threads do not survive a fork, and those of numpy's BLAS spin."""
+    import numpy.linalg
+    import torch
+
+    torch.set_num_threads(1)
+    linked = ctypes.CDLL(numpy.linalg._umath_linalg.__file__)  # type: ignore[attr-defined]
+    for name in _OPENBLAS_SETTERS:
+        if hasattr(linked, name):
+            getattr(linked, name)(1)
+
+
 def _child(job: Callable[[str], object], name: str, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and ends its children
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that temporary files are removed
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    import torch
-
-    torch.set_num_threads(1)  # the other jobs have the other cores, and a pool of threads does not survive a fork
+    _keep_to_one_core()
     try:
         pipe.send((job(name), None))
     except Exception as error:
