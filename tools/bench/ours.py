@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tapgate.model.decoder import Decoder
@@ -59,7 +59,6 @@ class Session:
     work: Workload
     results: Results
     progress: Callable[[str], None]
-    load: Load = field(init=False)
 
     def warm_up(self, depth: int) -> None:
         self._start(min(self.work.lengths[-1], self.decoder.engine.setup.prefill_rows))
@@ -155,7 +154,7 @@ def loaded(
     work: Workload,
     results: Results,
     progress: Callable[[str], None],
-) -> Iterator[Session]:
+) -> Iterator[tuple[Session, Load]]:
     """An engine that is warm, with the time that this took. The interpreter has nothing to warm."""
     setup, plan = placed.setup, placed.plan
     progress(f"loading {describe(setup)}" + (f"; {placed.notice}" if placed.notice else ""))
@@ -166,8 +165,7 @@ def loaded(
         session = Session(Decoder(engine), work, results, progress)
         warm_up = seconds(partial(session.warm_up, setup.depth), device) if device.is_card else 0.0
         sizes = (plan.card_bytes, plan.host_bytes)
-        session.load = Load(describe(setup), setup.n_cpu_moe, setup.prefill_rows, *sizes, load, warm_up)
         try:
-            yield session
+            yield session, Load(describe(setup), setup.n_cpu_moe, setup.prefill_rows, *sizes, load, warm_up)
         finally:
             del session.decoder  # its views would keep the engine's memory

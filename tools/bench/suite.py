@@ -46,13 +46,13 @@ def measure(
     depths = {"plain": (0,), "drafted": work.depths}
     for role, placed in engines.items():
         own = replace(work, contexts=(0,), prefill=0) if role == "slots" else work
-        with loaded(model, placed, device, own, results, progress) as session:
-            results.loads.append(session.load)
+        with loaded(model, placed, device, own, results, progress) as (session, load):
+            results.loads.append(load)
             if role in depths:
                 session.one_slot(depths[role])
             if placed.setup.slots > 1:
                 session.many_slots()
     for role, placed in engines.items():
         if work.profile and role in depths:
-            with loaded(model, placed, device, work, results, progress) as session:
+            with loaded(model, placed, device, work, results, progress) as (session, _):
                 session.profiles(depths[role])
