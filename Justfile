@@ -9,17 +9,17 @@ export TAPGATE_ROOT := justfile_directory()
 default:
     @tools/just --list --unsorted
 
-# Run the gates: on the card if there is one, else in Triton's interpreter
+# Run the gates: on the GPU if there is one, else in Triton's interpreter
 [no-cd, no-exit-message]
 gate *args:
     @"$TAPGATE_ROOT/tools/run" tapgate gate "$@"
 
-# Run the gates on a card; exit 69 without one
+# Run the gates on a GPU; exit 69 without one
 [no-cd, no-exit-message]
 gate-gpu-qwen35moe-mtp *args:
     @"$TAPGATE_ROOT/tools/run" tapgate gate --demand-card "$@"
 
-# Run the gates of a *.gates.toml list as pytest items, one worker to a card
+# Run the gates of a *.gates.toml list as pytest items, one worker to a GPU
 [no-cd, no-exit-message]
 gate-cards *args:
     @"$TAPGATE_ROOT/tools/run" pytest -p tapgate.tools.cards.plugin --demand-card -n auto "$@"
@@ -34,7 +34,7 @@ dump-refset *args:
 tapgate *args:
     @"$TAPGATE_ROOT/tools/run" tapgate "$@"
 
-# Run the tests; those that need a card are skipped without one
+# Run the tests; those that need a GPU are skipped without one
 [no-exit-message]
 test *args:
     @cd "$TAPGATE_ROOT" && tools/run --with test pytest -n auto --maxprocesses 4 --dist loadfile "$@"

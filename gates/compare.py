@@ -1,4 +1,4 @@
-"""The verdict on another engine's taps. It needs no card, no Triton and no llama.cpp."""
+"""The verdict on another engine's taps. It needs no GPU, no Triton and no llama.cpp."""
 
 import difflib
 import os
@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tapgate.gates.judge import Held, Judge, Outcome, Run, drift
+from tapgate.gates.judge import Judge, Judgement, Run, VersusReference, drift
+from tapgate.gates.judge.align import Aligned
+from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.judge.outcome import count
-from tapgate.gates.judge.reference import Aligned
-from tapgate.gates.judge.wording import listed
-from tapgate.gates.oracle.graph import tap_names
-from tapgate.gates.oracle.precision import Precision
+from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.qwen35 import tap_names
 from tapgate.gates.verdict import Failure, GateResult
 from tapgate.model.device import find_device
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile, open_model
 from tapgate.refsets import source as declared
-from tapgate.refsets.foreign import Names, apply_map, open_taps
-from tapgate.refsets.reader import open_set
+from tapgate.refsets.foreign.open import Names, apply_map, open_taps
 from tapgate.refsets.source import TapSource
+from tapgate.refsets.store.reader import open_set
 
 PathLike = str | os.PathLike[str]
 
@@ -50,12 +50,12 @@ def compare(
     source = _open(taps, model, names, pairing)
     run = _run(source, precision, state, kv, pairing)
     notices = _unknown_names(source, model)
-    jobs: dict[str, Run | Held] = {"taps_follow_from_their_inputs": run}
+    jobs: dict[str, Run | VersusReference] = {"taps_follow_from_their_inputs": run}
     if refset is not None:
         reference = replace(_run(open_set(Path(refset), model.identity())), spans=False)
         aligned = Aligned(reference, run, model.spec)
         notices += _unmatched(aligned)
-        jobs |= {"reference_is_explained": reference, "taps_are_held_to_the_set": Held(run, reference)}
+        jobs |= {"reference_is_explained": reference, "taps_are_held_to_the_set": VersusReference(run, reference)}
 
     judge = Judge(model, find_device(device).name, progress)
     outcomes = dict(zip(jobs, judge.judge(*jobs.values()), strict=True))
@@ -151,7 +151,7 @@ def _unmatched(aligned: Aligned) -> list[str]:
     )
 
 
-def _refuse_if_empty(own: Outcome, held: Outcome | None, notices: Sequence[str]) -> None:
+def _refuse_if_empty(own: Judgement, held: Judgement | None, notices: Sequence[str]) -> None:
     if not own.compared:
         if own.scores:
             cause = "across these gaps, every band is larger than its tap. Tap l_out of each layer"
@@ -181,7 +181,7 @@ def _with_hints(judge: Judge, run: Run, failure: Failure, result: GateResult) ->
     return replace(failure, message="; ".join([failure.message, *hints]))
 
 
-def _unjudged(own: Outcome) -> list[str]:
+def _unjudged(own: Judgement) -> list[str]:
     blunt = [name for name, score in own.scores.items() if not score.sharp]
     notices = [f"taken as given in steps that lack their inputs: {listed(own.given)}"] * bool(own.given)
     return notices + [

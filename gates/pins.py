@@ -12,7 +12,7 @@ FILTER_SLACK = 1e-5
 # noise's 1 - u loses up to 32 roundoffs, so each is within 2e-5.
 DRAW_SLACK = 4e-5
 
-# PIN(2026-12-25): draws in each test of the sampler's distribution; eight times this on a card. Looser: smaller.
+# PIN(2026-12-25): draws in each test of the sampler's distribution; eight times this on a GPU. Looser: smaller.
 SAMPLING_DRAWS = 8192
 
 # PIN(2026-12-25): the chance that those tests fail a correct sampler at some seed. Looser: smaller.
@@ -30,7 +30,7 @@ PEAK_SIGMAS = 4.0
 # which is near zero on the flat side of a sigmoid however uncertain the input.
 SECANT_SIGMAS = 3.0
 
-# PIN(2026-12-25): deviation, in f32 units, of exp, log, sin, rsqrt and division. A card's fast ones err by up to 2 ulp,
+# PIN(2026-12-25): deviation, in f32 units, of exp, log, sin, rsqrt and division. A GPU's fast ones err by up to 2 ulp,
 # and its log and sin by up to 6 units absolute.
 FUNCTION_UNITS = 2.0
 
@@ -41,7 +41,7 @@ SUM_GROWTH = 1 / 16
 # PIN(2026-12-25): the same for a norm. Its serial sum of squares adds about 1/16, and the root halves the deviation.
 NORM_GROWTH = 1 / 64
 
-# PIN(2026-12-25): the same in f16 units, for ggml's F16 matmul on a card, which sums in f16, rounding once in 16 terms.
+# PIN(2026-12-25): the same in f16 units, for ggml's F16 matmul on a GPU, which sums in f16, rounding once in 16 terms.
 HALF_SUM_GROWTH = 1 / 64
 
 # PIN(2026-12-25): bias that each term adds to a tensor core's f32 sum, in units: it truncates once in 16 terms.

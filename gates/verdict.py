@@ -27,7 +27,7 @@ class Clause:
     verdict: Verdict
     detail: str
     failure: Failure | None = None
-    needs_card: bool = False  # not run only for want of a card, or of room on this machine
+    needs_card: bool = False  # not run only for want of a GPU, or of room on this machine
 
     @staticmethod
     def judged(name: str, compared: int, detail: str, failure: Failure | None = None) -> "Clause":

@@ -1,4 +1,4 @@
-"""Choosing between a card and Triton's interpreter."""
+"""Choosing between a GPU and Triton's interpreter."""
 
 import gc
 import os
@@ -17,12 +17,12 @@ class Device:
     description: str
 
     @property
-    def is_card(self) -> bool:
+    def is_gpu(self) -> bool:
         return self.name != "cpu"
 
     def release(self) -> None:
-        """Hand a card's freed memory back to the driver, for the next engine or another process."""
-        if self.is_card:
+        """Hand a GPU's freed memory back to the driver, for the next engine or another process."""
+        if self.is_gpu:
             import torch
 
             gc.collect()  # one view in a reference cycle would hold a whole arena
@@ -32,8 +32,8 @@ class Device:
 INTERPRETER = Device("cpu", "CPU (Triton interpreter)")
 
 
-def card_index(wanted: str) -> int | None:
-    """The card that a `--device` value names, or None for the CPU."""
+def gpu_index(wanted: str) -> int | None:
+    """The GPU that a `--device` value names, or None for the CPU."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", wanted)
     if not match:
         raise BadInput(f"unknown device {wanted!r}: use auto, cpu, cuda or cuda:N")
@@ -42,7 +42,7 @@ def card_index(wanted: str) -> int | None:
 
 def find_device(wanted: str = "auto") -> Device:
     """Resolve a `--device` value without touching Triton."""
-    index = card_index(wanted)
+    index = gpu_index(wanted)
     if index is None:
         return INTERPRETER
     import torch
@@ -53,9 +53,9 @@ def find_device(wanted: str = "auto") -> Device:
     if wanted == "auto":
         return INTERPRETER
     if cards:
-        raise Absent(f"no card {wanted}: this machine has {cards}")
+        raise Absent(f"no GPU {wanted}: this machine has {cards}")
     reason = "torch sees none" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
-    raise Absent(f"no CUDA card: {reason}")
+    raise Absent(f"no CUDA GPU: {reason}")
 
 
 def select_device(wanted: str = "auto") -> Device:
@@ -64,13 +64,13 @@ def select_device(wanted: str = "auto") -> Device:
     Triton fixes its mode when it is imported, so call this first. A process keeps one mode.
     """
     device = find_device(wanted)
-    mode = "0" if device.is_card else "1"
+    mode = "0" if device.is_gpu else "1"
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET", "0") != mode:
         raise BadInput(
             f"cannot run on {device.name}: Triton was imported before with TRITON_INTERPRET other than {mode}"
         )
     os.environ["TRITON_INTERPRET"] = mode
-    if device.is_card:
+    if device.is_gpu:
         import torch
 
         torch.cuda.set_device(device.name)

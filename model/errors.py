@@ -22,6 +22,6 @@ class Absent(TapgateError):
 
 
 class Busy(TapgateError):
-    """The card is held by another run."""
+    """The GPU is held by another run."""
 
     exit_code = 75

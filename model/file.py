@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tapgate.model.arch.qwen35 import draft_fallbacks
 from tapgate.model.errors import BadInput
-from tapgate.model.gguf.header import Header, Metadata, shown
-from tapgate.model.gguf.layout import DRAFT_ONLY, Contents, Stored, read_contents
-from tapgate.model.gguf.shapes import draft_fallbacks
-from tapgate.model.gguf.shards import read_shards
+from tapgate.model.files.gguf.header import Header, Metadata, shown
+from tapgate.model.files.gguf.shards import read_shards
+from tapgate.model.files.gguf.tensors import DRAFT_ONLY, Contents, Stored, read_contents
 from tapgate.model.spec import Spec
 
 __all__ = ["ModelFile", "Stored", "open_model"]

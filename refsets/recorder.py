@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.installer import installing
 from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer
 from tapgate.refsets.steps import Cursor, Graph, Step
-from tapgate.refsets.writer import SetWriter
+from tapgate.refsets.store.installer import installing
+from tapgate.refsets.store.writer import SetWriter
 
 if TYPE_CHECKING:
     import torch

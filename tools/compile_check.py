@@ -1,4 +1,4 @@
-"""Compile every kernel for several cards, with no card, and hold its shared memory to each card's limit.
+"""Compile every kernel for several GPUs, with no GPU, and hold its shared memory to each GPU's limit.
 
 Run as `python -m tapgate.tools.compile_check [CAPABILITY...]`, in a process that does not interpret.
 """
@@ -13,20 +13,20 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tapgate.kernels.launch import Launch, intercept
-from tapgate.model.decoder import DRAFTED, Decoder, NotFinite
+from tapgate.kernels.runtime.launch import Launch, intercept
 from tapgate.model.device import INTERPRETER
-from tapgate.model.engine import Engine
+from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
-from tapgate.model.plan import Setup
-from tapgate.model.sampling.settings import Sampling
+from tapgate.model.generate.sampling_params import Sampling
+from tapgate.model.generate.speculative import DRAFTED, Decoder, NotFinite
+from tapgate.model.memory.plan import EngineConfig
 from tapgate.tools.fixture import PRESETS, Recipe, resized, write_fixture
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that one block may use, by compute capability
 
 
-class _AbsentCard:
-    """As much of a driver as compiling needs. Triton keeps compiled kernels by device, so each card has its own."""
+class _AbsentGpu:
+    """As much of a driver as compiling needs. Triton keeps compiled kernels by device, so each GPU has its own."""
 
     def __init__(self, capability: int) -> None:
         self.capability = capability
@@ -44,7 +44,7 @@ class _AbsentCard:
 @contextmanager
 def compiling(capability: int) -> Iterator[list[tuple[Launch, Any]]]:
     """Compile what is launched in place of running it. Collects each distinct kernel with its first launch."""
-    triton.runtime.driver.set_active(_AbsentCard(capability))
+    triton.runtime.driver.set_active(_AbsentGpu(capability))
     kernels: list[tuple[Launch, Any]] = []
 
     def build(call: Launch, proceed: Callable[[Launch], None]) -> None:
@@ -65,7 +65,7 @@ def full_width_model(folder: Path) -> ModelFile:
 
 def launch_everything(model: ModelFile) -> None:
     """A prefill and a drafted pass, sampled with no top-k. Nothing runs, so the results are not there to be read."""
-    engine = Engine(model, Setup(ctx=256, depth=2), INTERPRETER)
+    engine = Engine(model, EngineConfig(ctx=256, depth=2), INTERPRETER)
     engine.buffers["sampling.kept"].fill_(1)
     decoder = Decoder(engine)
     decoder.start(0, [1, 2, 3], Sampling(temperature=1.0, top_k=0))

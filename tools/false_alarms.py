@@ -18,11 +18,11 @@ from tapgate.gates.verdict import Clause
 from tapgate.model.device import select_device
 from tapgate.model.errors import TapgateError
 from tapgate.model.file import ModelFile
-from tapgate.model.tokenizer import Tokenizer
+from tapgate.model.text.tokenizer import Tokenizer
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.reader import open_set
-from tapgate.tools import options
-from tapgate.tools.console import notice
+from tapgate.refsets.store.reader import open_set
+from tapgate.tools.cli import options
+from tapgate.tools.cli.console import notice
 from tapgate.tools.dump.dumper import dump
 from tapgate.tools.dump.runtime import choose_settings
 from tapgate.tools.dump.script import Greedy
@@ -46,7 +46,7 @@ def clauses_by_prompt(model: ModelFile, device: str, count: int, seed: int) -> l
     chosen = select_device(device)
     from tapgate.gates.taps.gate import gate_sets  # imports Triton, so only once the device is chosen
 
-    settings = choose_settings("auto" if chosen.is_card else "cpu", None, 0, False, min(torch.get_num_threads(), 16))
+    settings = choose_settings("auto" if chosen.is_gpu else "cpu", None, 0, False, min(torch.get_num_threads(), 16))
     with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
         sets = []
         for index, prompt in enumerate(prompts(model, count, seed)):

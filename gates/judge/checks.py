@@ -7,24 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tapgate.gates.judge.evaluate import Evaluator, batches
 from tapgate.gates.judge.outcome import Score
-from tapgate.gates.judge.walk import Walk, batches
-from tapgate.gates.oracle import estimate, routing
-from tapgate.gates.oracle.estimate import Estimate, concat
-from tapgate.gates.oracle.nodes import Key, Node, Role
-from tapgate.gates.oracle.timeline import Piece
+from tapgate.gates.oracle.error import estimate, routing
+from tapgate.gates.oracle.error.estimate import Estimate, concat
+from tapgate.gates.oracle.graph.nodes import Key, Node, Role
+from tapgate.gates.oracle.graph.timeline import RowChunk
 
 
 class Check:
     """Visits the stages in order. Each row's figures stay on the device until its stage ends."""
 
-    def __init__(self, pieces: Sequence[Piece], *walks: Walk) -> None:
+    def __init__(self, pieces: Sequence[RowChunk], *walks: Evaluator) -> None:
         self.pieces, self.walks = pieces, walks
         self.plan = walks[0].plan
         self.scores: dict[Key, Score] = {}
         self.rows: dict[Key, tuple[np.ndarray, np.ndarray]] = {}  # each row's error and band
         self.tied: dict[str, tuple[int, int]] = {}
-        self._pending: list[tuple[str, dict[Piece, int], Tensor]] = []
+        self._pending: list[tuple[str, dict[RowChunk, int], Tensor]] = []
 
     @property
     def failed(self) -> bool:
@@ -55,7 +55,7 @@ class Check:
         self._collect()
 
     def compare(
-        self, node: Node, pieces: list[Piece], found: list[Estimate], expected: list[list[Estimate]]
+        self, node: Node, pieces: list[RowChunk], found: list[Estimate], expected: list[list[Estimate]]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each row: the error, its band, the norm that both are relative to, and 1 for a near-tie."""
         raise NotImplementedError
@@ -87,11 +87,11 @@ def _scores(choices: Sequence[Estimate]) -> Estimate:
     return concat([choice.scores for choice in choices if isinstance(choice, routing.Choice)])
 
 
-class Explained(Check):
+class OracleCheck(Check):
     """Each tap against the oracle's result from the run's own inputs."""
 
     def compare(
-        self, node: Node, pieces: list[Piece], found: list[Estimate], expected: list[list[Estimate]]
+        self, node: Node, pieces: list[RowChunk], found: list[Estimate], expected: list[list[Estimate]]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         tap = found[0]
         if node.role is Role.CHOICE:
@@ -108,15 +108,15 @@ class Explained(Check):
         return error, band, norm, torch.zeros_like(band)
 
 
-class HeldTo(Check):
+class ReferenceCheck(Check):
     """Each tap against the reference's, less the difference that the oracle gives for the two layers' inputs.
 
     That difference is zero where the run was started from the reference's input and state.
     """
 
-    def __init__(self, pieces: Sequence[Piece], walk: Walk, reference: Walk) -> None:
+    def __init__(self, pieces: Sequence[RowChunk], walk: Evaluator, reference: Evaluator) -> None:
         super().__init__(pieces, walk, reference)
-        self._chosen: dict[Piece, tuple[Tensor, Tensor]] = {}
+        self._chosen: dict[RowChunk, tuple[Tensor, Tensor]] = {}
         self._routed: set[str] = set()
 
     def run(self, index: int, device: str) -> None:
@@ -127,7 +127,7 @@ class HeldTo(Check):
         super().run(index, device)
 
     def compare(
-        self, node: Node, pieces: list[Piece], found: list[Estimate], expected: list[list[Estimate]]
+        self, node: Node, pieces: list[RowChunk], found: list[Estimate], expected: list[list[Estimate]]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if node.role is Role.CHOICE:
             ours, theirs = (tap.value.split([piece.rows for piece in pieces]) for tap in found)
@@ -158,11 +158,11 @@ class HeldTo(Check):
             band, tied = band.masked_fill(left_out, math.inf), tied.masked_fill(left_out, 0)
         return error, band, norm, tied
 
-    def _by_expert(self, x: Estimate, pieces: list[Piece], side: int) -> Estimate:
+    def _by_expert(self, x: Estimate, pieces: list[RowChunk], side: int) -> Estimate:
         order = torch.cat([self._chosen[piece][side] for piece in pieces]).argsort(1)
         return x[torch.arange(len(order), device=order.device)[:, None], order]
 
-    def _left_out(self, piece: Piece, rows: int, like: Tensor) -> Tensor:
+    def _left_out(self, piece: RowChunk, rows: int, like: Tensor) -> Tensor:
         """The last `rows` rows: whether the two sides took different experts there."""
         if piece not in self._chosen:
             return like.new_zeros(rows, dtype=torch.bool)

@@ -5,20 +5,20 @@ from dataclasses import replace
 
 import torch
 
-from tapgate.gates.judge import wording
-from tapgate.gates.judge.checks import Check, Explained, HeldTo
-from tapgate.gates.judge.outcome import Outcome
-from tapgate.gates.judge.plan import Plan
-from tapgate.gates.judge.reference import Aligned
-from tapgate.gates.judge.runs import Held, Run
-from tapgate.gates.judge.taps import Taps, nodes_by_name
-from tapgate.gates.judge.trials import Trials
-from tapgate.gates.judge.walk import Walk
-from tapgate.gates.oracle.graph import stages
-from tapgate.gates.oracle.nodes import Key, Role
-from tapgate.gates.oracle.precision import Precision
-from tapgate.gates.oracle.timeline import Timeline
-from tapgate.gates.oracle.weights import Weights
+from tapgate.gates.judge.align import Aligned
+from tapgate.gates.judge.checks import Check, OracleCheck, ReferenceCheck
+from tapgate.gates.judge.dependencies import Plan
+from tapgate.gates.judge.diagnose import messages as wording
+from tapgate.gates.judge.diagnose.hypotheses import Hypotheses
+from tapgate.gates.judge.evaluate import Evaluator
+from tapgate.gates.judge.outcome import Judgement
+from tapgate.gates.judge.runs import Run, VersusReference
+from tapgate.gates.judge.tap_reader import Taps, nodes_by_name
+from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.graph.nodes import Key, Role
+from tapgate.gates.oracle.graph.timeline import Timeline
+from tapgate.gates.oracle.qwen35 import stages
+from tapgate.gates.oracle.weights.gguf import Weights
 from tapgate.gates.verdict import Failure
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
@@ -27,16 +27,16 @@ from tapgate.model.file import ModelFile
 class Judge:
     """Holds taps to one model's oracle. It can be used again, and keeps a small model's decoded weights."""
 
-    CARD_BYTES = 2 << 30  # to leave free for it on a card
+    GPU_BYTES = 2 << 30  # to leave free for it on a GPU
 
     def __init__(self, model: ModelFile, device: str = "cpu", progress: Callable[[str], None] | None = None) -> None:
         self._spec, self._weights, self._progress = model.spec, Weights(model, device), progress
         self._stages, self._nodes = stages(model.spec), nodes_by_name(model.spec)
         self._order = {name: index for index, name in enumerate(self._nodes)}
 
-    def judge(self, *jobs: Run | Held) -> list[Outcome]:
+    def judge(self, *jobs: Run | VersusReference) -> list[Judgement]:
         """One outcome for each job. Jobs that are given together share the reading of each layer's weights."""
-        checks = [self._held(job) if isinstance(job, Held) else self._explained(job) for job in jobs]
+        checks = [self._held(job) if isinstance(job, VersusReference) else self._explained(job) for job in jobs]
         self._run(checks, "judging")
         return [self._outcome(check) for check in checks]
 
@@ -70,8 +70,8 @@ class Judge:
                         check.run(index, self._weights.device.type)
                 self._weights.next_layer()
 
-    def _trials(self, run: Run, check: Check | None = None) -> Trials:
-        return Trials(run, check or self._explained(run), self._weights, self._run)
+    def _trials(self, run: Run, check: Check | None = None) -> Hypotheses:
+        return Hypotheses(run, check or self._explained(run), self._weights, self._run)
 
     def _taps(self, run: Run) -> Taps:
         if not self._spec.has_draft and any(step.graph == "draft" for step in run.source.steps):
@@ -84,9 +84,9 @@ class Judge:
         pieces = Timeline(run.source.steps, run.pairing, self._spec.vocab).pieces
         plan = Plan(self._stages, pieces, self._taps(run), run.spans)
         plan.aim(key for key in plan.judgeable() if only in (None, key[0]))
-        return Explained(pieces, Walk(run, plan, self._weights))
+        return OracleCheck(pieces, Evaluator(run, plan, self._weights))
 
-    def _held(self, job: Held) -> Check:
+    def _held(self, job: VersusReference) -> Check:
         run = job.run
         reference = replace(job.reference, source=Aligned(job.reference, run, self._spec))
         pieces = Timeline(run.source.steps, run.pairing, self._spec.vocab).pieces
@@ -99,10 +99,12 @@ class Judge:
         shared = {key for key in shared if not any(plan.unordered(*key) for plan in plans)}
         for plan in plans:
             plan.aim(shared)
-        return HeldTo(pieces, Walk(run, plans[0], self._weights), Walk(reference, plans[1], self._weights))
+        return ReferenceCheck(
+            pieces, Evaluator(run, plans[0], self._weights), Evaluator(reference, plans[1], self._weights)
+        )
 
-    def _outcome(self, check: Check) -> Outcome:
-        outcome = Outcome(
+    def _outcome(self, check: Check) -> Judgement:
+        outcome = Judgement(
             tied=check.tied, given=sorted({name for name, _ in check.plan.given}, key=self._order.__getitem__)
         )
         for (name, _), score in sorted(
@@ -131,9 +133,9 @@ class Judge:
                 for name in set(run.required(step)).difference(run.source.names(step)):
                     yield (step, name), "the tap is missing"
 
-    def _explain(self, check: Check, key: Key, outcome: Outcome) -> None:
+    def _explain(self, check: Check, key: Key, outcome: Judgement) -> None:
         matches: tuple[str, ...] = ()
-        if isinstance(check, Explained):
+        if isinstance(check, OracleCheck):
             faults = self._trials(check.walks[0].run, check).matches(key)
             matches = tuple(dict.fromkeys(title for title, _ in faults))
             stage = self._nodes[key[0]][1]
@@ -143,7 +145,7 @@ class Judge:
                     key = node.name, key[1]
         (name, _), score, node = key, check.scores[key], self._nodes[key[0]][0]
         outcome.suspects, sources = wording.span(check.plan, key)
-        if isinstance(check, Explained):
+        if isinstance(check, OracleCheck):
             outcome.advice = wording.advice(name, outcome.suspects, self._nodes)
             status = wording.inputs_status(sources, check.scores)
         else:

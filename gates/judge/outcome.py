@@ -62,7 +62,7 @@ class Score:
 
 
 @dataclass
-class Outcome:
+class Judgement:
     """The scores of one comparison, and its first failure in the order of steps and then of the graph."""
 
     by_step: dict[tuple[int, str], Score] = field(default_factory=dict)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from tapgate.gates.oracle.precision import Precision
-from tapgate.gates.oracle.timeline import Piece
+from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.graph.timeline import RowChunk
 from tapgate.refsets.source import TapSource
 
 
@@ -18,13 +18,13 @@ class Run:
     spans: bool = True  # compute through layers that have no taps. Otherwise a tap that lacks inputs is taken as given
     required: Callable[[int], Iterable[str]] | None = None  # the taps that each step must have
 
-    def precision_of(self, piece: Piece) -> Precision:
+    def precision_of(self, piece: RowChunk) -> Precision:
         own = None if piece.step is None else self.source.steps[piece.step].precision
         return replace(self.precision, activations=own) if own else self.precision
 
 
 @dataclass(frozen=True)
-class Held:
+class VersusReference:
     """The claim that a run's taps equal a reference's, within both sides' bands carried through each layer."""
 
     run: Run

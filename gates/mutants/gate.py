@@ -63,8 +63,8 @@ def try_mutants(request: Request, mutants: Sequence[Mutant]) -> GateResult:
     clean: dict[tuple[Trial, str], Sequence[Clause]] = {}
     outcomes = []
     for count, mutant in enumerate(mutants, 1):
-        if mutant.needs_card and not request.device.is_card:
-            outcomes.append(Outcome(mutant, "not_run", "the fault needs a card"))
+        if mutant.needs_card and not request.device.is_gpu:
+            outcomes.append(Outcome(mutant, "not_run", "the fault needs a GPU"))
             continue
         request.progress(f"mutants: {count} of {len(mutants)}, {mutant.name}")
         subject = Request(MODELS[mutant.model](), request.device)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapgate.model.file import ModelFile, Stored, open_model
-from tapgate.model.gguf.types import TYPES
+from tapgate.model.files.gguf.types import TYPES
 from tapgate.model.spec import Yarn
 from tapgate.refsets.defaults import MODEL
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import wraps
 
+from tapgate.gates.instrumented import corpus, load
 from tapgate.gates.mutants.mutant import Trial
 from tapgate.gates.request import Request
-from tapgate.gates.schedule.composing import NO_REPEATS, Composer
+from tapgate.gates.schedule.clauses import ALONE, CACHE, PROPOSALS
 from tapgate.gates.schedule.gate import hold
-from tapgate.gates.schedule.judging import ALONE, CACHE, PROPOSALS
-from tapgate.gates.schedule.tracks import STEP, Schedule, keeping, solo
+from tapgate.gates.schedule.generate import NO_REPEATS, Composer
+from tapgate.gates.schedule.schedules import STEP, Schedule, keeping, solo
 from tapgate.gates.verdict import Clause
-from tapgate.gates.watched import corpus, load
-from tapgate.model.plan import Setup
-from tapgate.model.sampling.settings import GREEDY
+from tapgate.model.generate.sampling_params import GREEDY
+from tapgate.model.memory.plan import EngineConfig
 
 CTX = 16
 Compose = Callable[[Composer], list[Schedule]]
@@ -25,7 +25,7 @@ def _trial(*names: str, depth: int = 1, walk: bool = False) -> Callable[[Compose
     def decorate(compose: Compose) -> Trial:
         @wraps(compose)
         def trial(request: Request) -> Sequence[Clause]:
-            with load(request, Setup(ctx=CTX, slots=2, depth=depth)) as decoder:
+            with load(request, EngineConfig(ctx=CTX, slots=2, depth=depth)) as decoder:
                 judge, _ = hold(decoder, compose(Composer(decoder, corpus(request.model, CTX), walk=walk)))
             return [clause for clause in judge.clauses() if clause.name in names]
 

@@ -10,19 +10,19 @@ from pathlib import Path
 from tapgate.gates.compare import compare
 from tapgate.gates.judge import Judge
 from tapgate.gates.request import Request
-from tapgate.gates.taps.bits import Bench
+from tapgate.gates.taps.bitwise import Bench
 from tapgate.gates.taps.clauses import engine_run
 from tapgate.gates.taps.replay import replay
-from tapgate.gates.taps.scripts import Script
+from tapgate.gates.taps.scenarios import Script
 from tapgate.gates.verdict import Clause
-from tapgate.model.engine import Engine
+from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile
-from tapgate.model.plan import Setup
+from tapgate.model.memory.plan import EngineConfig
 from tapgate.refsets.source import MemoryTaps, TapSource
-from tapgate.refsets.writer import SetWriter
+from tapgate.refsets.store.writer import SetWriter
 
-# One setup for all, so that a card compiles each kernel once.
-SETUP = Setup(ctx=16, slots=2, depth=2, chunk=4)
+# One setup for all, so that a GPU compiles each kernel once.
+SETUP = EngineConfig(ctx=16, slots=2, depth=2, chunk=4)
 
 
 @dataclass(frozen=True)

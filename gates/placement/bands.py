@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tapgate.model import placement
 from tapgate.model.file import ModelFile
-from tapgate.model.placement import Limits
-from tapgate.model.plan import Setup
+from tapgate.model.memory import placement
+from tapgate.model.memory.placement import MemoryBudget
+from tapgate.model.memory.plan import EngineConfig
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Band:
     """From the one-slot floor to the two-slot floor, both at `setup`'s context."""
 
     side: Literal["card", "host"]
-    setup: Setup  # with one slot
+    setup: EngineConfig  # with one slot
     low: int
     high: int
     card_room: int | None = None  # fixed, for a host band
@@ -27,18 +27,18 @@ class Band:
     def title(self) -> str:
         return f"{self.side}, context {self.setup.ctx:,}"
 
-    def limits(self, room: int) -> Limits:
+    def limits(self, room: int) -> MemoryBudget:
         """The flags that give this side `room`."""
-        return Limits(room) if self.side == "card" else Limits(self.card_room, room)
+        return MemoryBudget(room) if self.side == "card" else MemoryBudget(self.card_room, room)
 
 
-def card_band(model: ModelFile, setup: Setup) -> Band:
+def card_band(model: ModelFile, setup: EngineConfig) -> Band:
     one, two = replace(setup, slots=1), replace(setup, slots=2)
     return Band("card", one, placement.card_floor(model, one), placement.card_floor(model, two))
 
 
-def host_band(model: ModelFile, setup: Setup) -> Band:
-    """Taken at the least card room in which two slots run, and one slot keeps a block's experts on the card."""
+def host_band(model: ModelFile, setup: EngineConfig) -> Band:
+    """Taken at the least GPU room in which two slots run, and one slot keeps a block's experts on the GPU."""
     one, two = replace(setup, slots=1), replace(setup, slots=2)
     all_but_one = placement.expert_blocks(model, setup) - 1
     room = max(placement.card_floor(model, one, all_but_one), placement.card_floor(model, two))

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tapgate.model.engine import Engine
-from tapgate.model.plan import aligned
+from tapgate.model.engine.engine import Engine
+from tapgate.model.memory.plan import aligned
 
 
 def _tensors(part: Any) -> Iterator[Tensor]:

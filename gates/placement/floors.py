@@ -6,11 +6,11 @@ from itertools import pairwise
 
 from tapgate.gates.placement.bands import Band
 from tapgate.gates.verdict import Clause, Failure
-from tapgate.model import placement
 from tapgate.model.file import ModelFile
-from tapgate.model.placement import UnderFloor, describe
-from tapgate.model.plan import MAX_DEPTH, Setup
-from tapgate.model.sizes import exact_size, format_size
+from tapgate.model.memory import placement
+from tapgate.model.memory.placement import UnderFloor, describe
+from tapgate.model.memory.plan import MAX_DEPTH, EngineConfig
+from tapgate.model.memory.units import exact_size, format_size
 
 
 def judged(name: str, compared: int, detail: str, faults: Sequence[str]) -> Clause:
@@ -53,9 +53,9 @@ def byte_under_floor_is_refused(model: ModelFile, side: str, bands: Sequence[Ban
     return judged(f"byte_under_{side}_floor_is_refused", len(edges), f"{len(edges)} floors", faults)
 
 
-def floors_never_fall(model: ModelFile, setup: Setup, card_room: int) -> Clause:
+def floors_never_fall(model: ModelFile, setup: EngineConfig, card_room: int) -> Clause:
     """Along each of context, slots and depth. The host floor is taken at `card_room`."""
-    contexts = sorted({1, 2, setup.chunk, setup.chunk + 1, Setup.ctx, model.spec.context})
+    contexts = sorted({1, 2, setup.chunk, setup.chunk + 1, EngineConfig.ctx, model.spec.context})
     depths = (0, 1, 2, MAX_DEPTH) if model.spec.has_draft else ()
     paths = (
         [replace(setup, ctx=ctx) for ctx in contexts],

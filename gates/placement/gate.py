@@ -8,15 +8,15 @@ from tapgate.gates.placement.bands import Band, card_band, host_band
 from tapgate.gates.placement.runs import Run, measured_run
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause, GateResult
-from tapgate.model import placement
-from tapgate.model.depth import choose_depth
+from tapgate.model.engine.depth import choose_depth
 from tapgate.model.errors import BadInput
-from tapgate.model.placement import LEAST_CHUNK, Limits, Placement, UnderFloor
-from tapgate.model.plan import Setup
-from tapgate.model.rooms import Outgrown
-from tapgate.model.sizes import format_size
+from tapgate.model.memory import placement
+from tapgate.model.memory.available import Outgrown
+from tapgate.model.memory.placement import LEAST_CHUNK, MemoryBudget, Placement, UnderFloor
+from tapgate.model.memory.plan import EngineConfig
+from tapgate.model.memory.units import format_size
 
-CARD_SETUP, INTERPRETER_SETUP = Setup(depth=2, chunk=LEAST_CHUNK), Setup(ctx=32, depth=1, chunk=4)
+GPU_SETUP, INTERPRETER_SETUP = EngineConfig(depth=2, chunk=LEAST_CHUNK), EngineConfig(ctx=32, depth=1, chunk=4)
 BANDS: dict[str, Callable[..., Band]] = {"card": card_band, "host": host_band}
 
 
@@ -52,21 +52,21 @@ def run(request: Request) -> GateResult:
 
     items = [item for run in done[:1] for item in memory.items(run, device)]
     data = {"bands": drawn, "items": [{"item": i.name, "planned": i.planned, "measured": i.measured} for i in items]}
-    on_cpu = "on the CPU the peak is that of torch's CPU allocator, for the card's share and the host's together"
-    return GateResult("placement", clauses, [] if device.is_card else [on_cpu], data)
+    on_cpu = "on the CPU the peak is that of torch's CPU allocator, for the GPU's share and the host's together"
+    return GateResult("placement", clauses, [] if device.is_gpu else [on_cpu], data)
 
 
-def run_setup(request: Request) -> Setup:
+def run_setup(request: Request) -> EngineConfig:
     """One slot, and a chunk that placement never shortens, so that all runs cut the prompt alike."""
-    setup = CARD_SETUP if request.device.is_card else INTERPRETER_SETUP
+    setup = GPU_SETUP if request.device.is_gpu else INTERPRETER_SETUP
     return replace(
         setup, ctx=request.ctx or setup.ctx, depth=choose_depth(request.model, request.depth, setup.depth)[0]
     )
 
 
-def _on_this_machine(request: Request, setup: Setup) -> Placement:
+def _on_this_machine(request: Request, setup: EngineConfig) -> Placement:
     """The user's own placement. By default it has two slots, if they fit, to show what each one is charged."""
-    limits = Limits.of(request)
+    limits = MemoryBudget.of(request)
     try:
         return placement.place(request.model, replace(setup, slots=request.parallel or 2), limits, request.device)
     except UnderFloor:
@@ -80,8 +80,8 @@ class Runs:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.done: dict[Setup, Run] = {}
-        self.failed: dict[Setup, str] = {}
+        self.done: dict[EngineConfig, Run] = {}
+        self.failed: dict[EngineConfig, str] = {}
 
     def of(self, placed: Placement) -> Run | None:
         if placed.setup not in self.done and placed.setup not in self.failed:
@@ -99,7 +99,7 @@ class Runs:
         except UnderFloor as refusal:
             return floors.judged(name, 1, "refused", [str(refusal)])
         try:
-            own = Limits(request.room, request.host_room, placed.setup.n_cpu_moe)
+            own = MemoryBudget(request.room, request.host_room, placed.setup.n_cpu_moe)
             placement.place(request.model, placed.setup, own, request.device)
         except BadInput as refusal:
             reason = f"this machine has too little memory: {str(refusal).partition('. What')[0]}"
@@ -110,5 +110,5 @@ class Runs:
             memory.outgrown(run, limits.room, limits.host_room, request.device) if run else self.failed[placed.setup]
         )
         detail = f"{format_size(room)}, with --n-cpu-moe {placed.setup.n_cpu_moe}"
-        at_room = f" at a card room of {format_size(limits.room)}" if band.side == "host" else ""
+        at_room = f" at a GPU room of {format_size(limits.room)}" if band.side == "host" else ""
         return floors.judged(name, 1, detail + at_room, [fault] if fault else [])

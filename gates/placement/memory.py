@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from tapgate.gates import pins
 from tapgate.gates.placement.runs import Run
 from tapgate.gates.verdict import Clause, Failure
-from tapgate.model.buffers import ITEMS
 from tapgate.model.device import Device
-from tapgate.model.placement import GRAPH_BYTES
-from tapgate.model.plan import ALIGNMENT
-from tapgate.model.sizes import exact_size, format_size
+from tapgate.model.memory.buffers import ITEMS
+from tapgate.model.memory.placement import GRAPH_BYTES
+from tapgate.model.memory.plan import ALIGNMENT
+from tapgate.model.memory.units import exact_size, format_size
 
 
 @dataclass(frozen=True)
@@ -51,20 +51,20 @@ def _rounding(run: Run, item: str = "scratch") -> int:
 
 
 def total(run: Run, device: Device) -> Item:
-    """On the CPU one allocator serves the card's share and the host's, so they are judged as a sum."""
+    """On the CPU one allocator serves the GPU's share and the host's, so they are judged as a sum."""
     plan = run.placed.plan
-    planned = plan.card_bytes + GRAPH_BYTES + (0 if device.is_card else plan.host_bytes)
+    planned = plan.card_bytes + GRAPH_BYTES + (0 if device.is_gpu else plan.host_bytes)
     return Item("the peak", run.title, planned, run.peak.requested, _rounding(run))
 
 
 def items(run: Run, device: Device) -> list[Item]:
     """Scratch, with the graphs, is measured as what the other items leave of the peak."""
     card, host = run.placed.plan.items(), run.placed.plan.items(host=True)
-    if not device.is_card:
+    if not device.is_gpu:
         card, host = {item: card[item] + host[item] for item in ITEMS}, dict.fromkeys(ITEMS, 0)
     card["scratch"] += GRAPH_BYTES
     held = run.held.copy()
-    held["scratch", False] = run.peak.requested - sum(size for (_, off_card), size in held.items() if not off_card)
+    held["scratch", False] = run.peak.requested - sum(size for (_, off_gpu), size in held.items() if not off_gpu)
     return [
         Item(item + " on the host" * on_host, run.title, planned[item], held[item, on_host], _rounding(run, item))
         for on_host, planned in ((False, card), (True, host))
@@ -78,7 +78,7 @@ def _worst(failures: Sequence[Failure | None]) -> Failure | None:
 
 
 def plan_covers_peak(runs: Sequence[Run], device: Device, stopped: Sequence[str] = ()) -> Clause:
-    """`stopped` holds the errors of runs that outgrew their plan on a card."""
+    """`stopped` holds the errors of runs that outgrew their plan on a GPU."""
     totals = [total(run, device) for run in runs]
     detail = "; ".join(f"{format_size(item.measured)} of {format_size(item.planned)}" for item in totals)
     failure = Failure(stopped[0]) if stopped else _worst([item.missing(0) for item in totals])
@@ -103,10 +103,10 @@ def plan_matches_each_item(runs: Sequence[Run], device: Device) -> Clause:
 
 def outgrown(run: Run, room: int, host_room: int | None, device: Device) -> str | None:
     """How a run outgrew its rooms, if it did."""
-    host = sum(size for (_, off_card), size in run.held.items() if off_card)
-    if not device.is_card:
+    host = sum(size for (_, off_gpu), size in run.held.items() if off_gpu)
+    if not device.is_gpu:
         host = run.placed.plan.host_bytes
-    card = run.peak.reserved - (0 if device.is_card else host)
+    card = run.peak.reserved - (0 if device.is_gpu else host)
     for side, used, limit in (("card", card, room), ("host", host, host_room)):
         if limit is not None and used > limit:
             return f"{run.title} took {exact_size(used)} of a {side} room of {exact_size(limit)}"

@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 
 from tapgate.model.device import Device
-from tapgate.model.rooms import held_to
+from tapgate.model.memory.available import memory_cap
 
 
 @dataclass
@@ -23,19 +23,19 @@ class Peak:
 
 @contextmanager
 def peak_within(room: int, device: Device) -> Iterator[Peak]:
-    """Measure a block. On a card the allocator is held to `room` more bytes, so that a false floor really fails."""
+    """Measure a block. On a GPU the allocator is held to `room` more bytes, so that a false floor really fails."""
     gc.collect()
     peak = Peak()
-    with _on_card(peak, room, device) if device.is_card else _on_cpu(peak):
+    with _on_gpu(peak, room, device) if device.is_gpu else _on_cpu(peak):
         yield peak
 
 
 @contextmanager
-def _on_card(peak: Peak, room: int, device: Device) -> Iterator[None]:
+def _on_gpu(peak: Peak, room: int, device: Device) -> Iterator[None]:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device.name)
     before = torch.cuda.memory_stats(device.name)
-    with held_to(before.get("reserved_bytes.all.current", 0) + room, device):
+    with memory_cap(before.get("reserved_bytes.all.current", 0) + room, device):
         yield
     after = torch.cuda.memory_stats(device.name)
     peak.requested, peak.reserved = (

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from tapgate.gates.placement.census import census
 from tapgate.gates.placement.peak import Peak, peak_within
 from tapgate.gates.request import Request
-from tapgate.model.decoder import DRAFTED, PLAIN, Decoder
-from tapgate.model.engine import Engine
-from tapgate.model.placement import Placement, card_need, describe
+from tapgate.model.engine.engine import Engine
+from tapgate.model.generate.speculative import DRAFTED, PLAIN, Decoder
+from tapgate.model.memory.placement import Placement, card_need, describe
 
-CARD_PASSES = (DRAFTED, DRAFTED, PLAIN, PLAIN)  # each kind is captured, and then replayed
+GPU_PASSES = (DRAFTED, DRAFTED, PLAIN, PLAIN)  # each kind is captured, and then replayed
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Run:
 
 
 def measured_run(request: Request, placed: Placement) -> Run:
-    """On a card the process is held to what the plan says that it needs, which is at most the room."""
+    """On a GPU the process is held to what the plan says that it needs, which is at most the room."""
     request.progress(f"placement: running {describe(placed.setup)} --n-cpu-moe {placed.setup.n_cpu_moe}")
     with (
         peak_within(card_need(placed.plan), request.device) as peak,
@@ -44,9 +44,9 @@ def measured_run(request: Request, placed: Placement) -> Run:
 
 def _exercise(engine: Engine, seed: int) -> list[bytes]:
     """A prompt and then passes, as far as the context allows. The interpreter gets one chunk and one pass."""
-    setup, decoder, on_card = engine.setup, Decoder(engine), engine.device.is_card
-    passes = CARD_PASSES if on_card else (DRAFTED,)
-    length = max(1, min(setup.chunk + on_card, setup.ctx - len(passes) * (setup.depth + 1)))
+    setup, decoder, on_gpu = engine.setup, Decoder(engine), engine.device.is_gpu
+    passes = GPU_PASSES if on_gpu else (DRAFTED,)
+    length = max(1, min(setup.chunk + on_gpu, setup.ctx - len(passes) * (setup.depth + 1)))
     prompt = random.Random(seed).choices(range(engine.spec.vocab), k=length)
     for slot in reversed(range(setup.slots)):
         text = decoder.start(slot, prompt)

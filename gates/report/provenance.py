@@ -29,8 +29,8 @@ def versions() -> dict[str, str]:
 
 def _refset(folder: Path, model: str) -> dict[str, Any]:
     """From the manifest alone: the gate that reads the set checks its hashes."""
-    from tapgate.refsets.manifest import NAME, read_manifest
-    from tapgate.refsets.verify import check_model, verify_set
+    from tapgate.refsets.store.manifest import NAME, read_manifest
+    from tapgate.refsets.store.verify import check_model, verify_set
 
     manifest = read_manifest(folder / NAME) if (folder / NAME).is_file() else verify_set(folder)
     check_model(manifest, folder, model)

@@ -2,24 +2,26 @@
 
 from collections.abc import Sequence
 
+from tapgate.gates.instrumented import corpus, load
 from tapgate.gates.request import Request
-from tapgate.gates.sampling import alone, decoding, reference
-from tapgate.gates.sampling.decoding import Case, Rows
+from tapgate.gates.sampling import decode_runs as decoding
+from tapgate.gates.sampling import reference
+from tapgate.gates.sampling import sampler_clauses as alone
+from tapgate.gates.sampling.decode_runs import Case, Rows
 from tapgate.gates.sampling.reference import Draw
 from tapgate.gates.verdict import Clause, Failure, GateResult
-from tapgate.gates.watched import corpus, load
-from tapgate.model.decoder import NotFinite
-from tapgate.model.depth import DEFAULT_DEPTH, choose_depth
-from tapgate.model.generation import Generation
-from tapgate.model.plan import Setup
-from tapgate.model.sampling.settings import Sampling, resolve
+from tapgate.model.engine.depth import DEFAULT_DEPTH, choose_depth
+from tapgate.model.generate.sampling_params import Sampling, resolve
+from tapgate.model.generate.sequence import Generation
+from tapgate.model.generate.speculative import NotFinite
+from tapgate.model.memory.plan import EngineConfig
 
 DRAFTS = "drafts_are_made_under_the_model_cards_settings"
 SAME_TOKENS = "seed_gives_the_same_tokens_with_the_draft"
 VERIFIED = "verified_rows_match_the_reference"
 PROPOSED = "proposals_share_the_trunks_settings_and_noise"
 
-# As a user of the released files has them: three from the file, filled in without a flag, and one from the card.
+# As a user of the released files has them: three from the file, filled in without a flag, and one from the model card.
 CARD_FILE = {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
 CARD_FLAGS = {"presence_penalty": 1.5}
 # Hot enough that a draw is rarely the best token, with a window so short that tokens leave it within a pass.
@@ -32,13 +34,13 @@ def cases_for(request: Request) -> list[Case]:
     """The model card's case comes first."""
     text = corpus(request.model, 40)
     cases = [Case("model card", text[:6], resolve(CARD_FLAGS, CARD_FILE).sampling), Case("hot", text[2:7], HOT)]
-    if request.device.is_card:
+    if request.device.is_gpu:
         cases += [Case("no top-k", text, NO_TOP_K), Case("penalised greedy", text[:20], PENALISED_GREEDY)]
     return [case.reseeded(request.seed + i) for i, case in enumerate(cases)]
 
 
 def run(request: Request) -> GateResult:
-    card, spec = request.device.is_card, request.model.spec
+    card, spec = request.device.is_gpu, request.model.spec
     depth, draft_off = choose_depth(request.model, request.depth, DEFAULT_DEPTH if card else 1)
     request.progress("sampling: the sampler alone")
     clauses = [
@@ -61,8 +63,8 @@ def decode_cases(request: Request, cases: Sequence[Case], depth: int, count: int
     In the interpreter only the first case gets the third run.
     """
     ctx = max(len(case.prompt) for case in cases) + count + depth
-    setup = Setup(ctx=ctx, slots=request.parallel or 2, depth=depth)
-    natural, slots, rows = cases if request.device.is_card else cases[:1], setup.slots, Rows()
+    setup = EngineConfig(ctx=ctx, slots=request.parallel or 2, depth=depth)
+    natural, slots, rows = cases if request.device.is_gpu else cases[:1], setup.slots, Rows()
     plain: list[Generation] = []
     scripted: list[Generation] = []
     drafted: list[Generation] = []

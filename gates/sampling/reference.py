@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tapgate.gates import pins
 from tapgate.gates.verdict import Failure
-from tapgate.model.sampling.settings import Sampling
+from tapgate.model.generate.sampling_params import Sampling
 
 Reals = NDArray[np.float64]
 Tokens = NDArray[np.int64]

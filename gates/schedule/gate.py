@@ -4,29 +4,29 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tapgate.gates.instrumented import InstrumentedDecoder, corpus, load
 from tapgate.gates.request import Request
-from tapgate.gates.schedule import cases
-from tapgate.gates.schedule.composing import Composer
-from tapgate.gates.schedule.judging import PLAIN_RUN, Judge
-from tapgate.gates.schedule.playing import Run, play
-from tapgate.gates.schedule.tracks import Schedule, solo, thorough_weave, weave
+from tapgate.gates.schedule import coverage as cases
+from tapgate.gates.schedule.clauses import PLAIN_RUN, Judge
+from tapgate.gates.schedule.generate import Composer
+from tapgate.gates.schedule.run import Run, play
+from tapgate.gates.schedule.schedules import Schedule, solo, thorough_weave, weave
 from tapgate.gates.verdict import Clause, Failure, GateResult
-from tapgate.gates.watched import Watched, corpus, load
-from tapgate.model.boundaries import boundaries
-from tapgate.model.decoder import NotFinite
-from tapgate.model.depth import DEFAULT_DEPTH, choose_depth
-from tapgate.model.placement import describe
-from tapgate.model.plan import Setup
+from tapgate.model.engine.depth import DEFAULT_DEPTH, choose_depth
+from tapgate.model.engine.tile_edges import boundaries
+from tapgate.model.generate.speculative import NotFinite
+from tapgate.model.memory.placement import describe
+from tapgate.model.memory.plan import EngineConfig
 
 
 def run(request: Request) -> GateResult:
-    card = request.device.is_card
+    card = request.device.is_gpu
     depth, draft_off = choose_depth(request.model, request.depth, DEFAULT_DEPTH if card else 2)
     search = 8 if card else 3
     longest_track = 12 + search + (depth + 1) * (depth + 6) // 2
     boundary = boundaries(request.model.spec).positions[-1 if card else 0]  # the pass at the edge straddles it
     ctx = max(boundary + 2, longest_track)
-    setup = Setup(ctx=ctx, slots=request.parallel or (3 if card else 2), depth=depth)
+    setup = EngineConfig(ctx=ctx, slots=request.parallel or (3 if card else 2), depth=depth)
     with load(request, setup) as decoder:
         composer = Composer(decoder, corpus(request.model, ctx), search)
         request.progress("schedule: plain runs and straight walks")
@@ -57,7 +57,7 @@ def _schedules(composer: Composer, rng: random.Random, card: bool) -> list[Sched
     return schedules
 
 
-def hold(decoder: Watched, schedules: Iterable[Schedule]) -> tuple[Judge, list[dict[str, Any]]]:
+def hold(decoder: InstrumentedDecoder, schedules: Iterable[Schedule]) -> tuple[Judge, list[dict[str, Any]]]:
     """Play and judge each schedule. Also give them as the report draws them, the mixed ones first."""
     judge = Judge(decoder.engine.setup)
     drawings: dict[bool, list[dict[str, Any]]] = {False: [], True: []}

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tapgate.gates import pins
-from tapgate.gates.judge import Held, Outcome, Run, Score
-from tapgate.gates.judge.taps import nodes_by_name
-from tapgate.gates.oracle.precision import ENGINE, LLAMA_CPP
-from tapgate.gates.taps.names import STORED, engine_taps, stem_of
-from tapgate.gates.taps.scripts import PREFILL, StoreOnly
+from tapgate.gates.judge import Judgement, Run, Score, VersusReference
+from tapgate.gates.judge.tap_reader import nodes_by_name
+from tapgate.gates.oracle.error.precision import ENGINE, LLAMA_CPP
+from tapgate.gates.taps.required import STORED, engine_taps, stem_of
+from tapgate.gates.taps.scenarios import PREFILL, StoreOnly
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource
@@ -28,7 +28,7 @@ def engine_run(spec: Spec, taps: TapSource) -> Run:
     return Run(taps, ENGINE, spans=False, required=required)
 
 
-def every_tap_fits(name: str, outcome: Outcome) -> Clause:
+def every_tap_fits(name: str, outcome: Judgement) -> Clause:
     """A tap that could not be judged, for want of an input or of earlier rows, is no pass."""
     if outcome.given and not outcome.failure:
         tap = outcome.given[0]
@@ -40,11 +40,11 @@ def reference_run(reference: TapSource) -> Run:
     return Run(reference, LLAMA_CPP, spans=False)
 
 
-def held_to_set(spec: Spec, forced: TapSource, reference: TapSource) -> Held:
-    return Held(engine_run(spec, forced), reference_run(reference), forced=True)
+def held_to_set(spec: Spec, forced: TapSource, reference: TapSource) -> VersusReference:
+    return VersusReference(engine_run(spec, forced), reference_run(reference), forced=True)
 
 
-def decode_is_within_its_bound(spec: Spec, judged: Sequence[tuple[TapSource, Outcome]]) -> Clause:
+def decode_is_within_its_bound(spec: Spec, judged: Sequence[tuple[TapSource, Judgement]]) -> Clause:
     """Each tap's relative L2 error over all its decode rows.
 
     A tap that is one value wide can cancel to nearly nothing in a few rows, so its layers are taken together.

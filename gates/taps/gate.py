@@ -1,25 +1,28 @@
-"""The taps gate. The engine takes all its steps and is unloaded; then the oracle has the card to itself."""
+"""The taps gate. The engine takes all its steps and is unloaded; then the oracle has the GPU to itself."""
 
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from tapgate.gates.judge import Held, Judge, Outcome, Run, drift
+from tapgate.gates.judge import Judge, Judgement, Run, VersusReference, drift
 from tapgate.gates.request import Request
-from tapgate.gates.taps import bits, clauses, names, scripts
+from tapgate.gates.taps import bitwise as bits
+from tapgate.gates.taps import clauses
+from tapgate.gates.taps import required as names
+from tapgate.gates.taps import scenarios as scripts
 from tapgate.gates.taps.replay import replay
-from tapgate.gates.taps.scripts import Script
+from tapgate.gates.taps.scenarios import Script
 from tapgate.gates.verdict import Clause, GateResult
-from tapgate.model.boundaries import boundaries
-from tapgate.model.depth import choose_depth
-from tapgate.model.engine import Engine
+from tapgate.model.engine.depth import choose_depth
+from tapgate.model.engine.engine import Engine
+from tapgate.model.engine.tile_edges import boundaries
 from tapgate.model.errors import BadInput
-from tapgate.model.placement import Limits, place
-from tapgate.model.plan import Setup
+from tapgate.model.memory.placement import MemoryBudget, place
+from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.spec import Spec
-from tapgate.refsets.reader import open_set
 from tapgate.refsets.source import TapSource
 from tapgate.refsets.steps import Step
+from tapgate.refsets.store.reader import open_set
 
 LONG_CONTEXT = 32768
 
@@ -53,7 +56,7 @@ def run(request: Request) -> GateResult:
         for name, course in courses.items():
             request.progress(f"taps: running {course.title}")
             runs[name] = replay(engine, course.steps, course.layers)
-        jobs: dict[str, Run | Held] = {name: clauses.engine_run(spec, taps) for name, taps in runs.items()}
+        jobs: dict[str, Run | VersusReference] = {name: clauses.engine_run(spec, taps) for name, taps in runs.items()}
         if reference:
             request.progress("taps: running each layer from the set's input")
             jobs |= _set_jobs(engine, reference)
@@ -102,7 +105,7 @@ def _set_course(reference: TapSource) -> Course:
     return Course("the set's steps", scripts.steps_of_set(reference), reference.info.layers)
 
 
-def _set_jobs(engine: Engine, reference: TapSource) -> dict[str, Run | Held]:
+def _set_jobs(engine: Engine, reference: TapSource) -> dict[str, Run | VersusReference]:
     """The two comparisons that need a set."""
     course = _set_course(reference)
     forced = replay(engine, course.steps, course.layers, reference)
@@ -113,16 +116,16 @@ def _load(request: Request, courses: Sequence[Course], notices: list[str]) -> En
     """An engine that can take all these steps, placed within the request's rooms."""
     spec, edges = request.model.spec, boundaries(request.model.spec)
     steps = [step for course in courses for step in course.steps]
-    chunk = Setup.chunk if request.device.is_card else scripts.tile_crossing_rows(edges)
-    setup = Setup(
+    chunk = EngineConfig.chunk if request.device.is_gpu else scripts.tile_crossing_rows(edges)
+    setup = EngineConfig(
         ctx=max(scripts.end_of(steps), chunk + bits.PROMPT_ROWS),
         slots=max(_slots(request), 1 + max(step.slot for step in steps)),
         depth=max(scripts.depth_of(steps), request.depth or 0),
         chunk=chunk,
         draft=spec.has_draft,
     )
-    reserve = _graph_tap_bytes(spec) if request.device.is_card else 0
-    placed = place(request.model, setup, Limits.of(request), request.device, reserve)
+    reserve = _graph_tap_bytes(spec) if request.device.is_gpu else 0
+    placed = place(request.model, setup, MemoryBudget.of(request), request.device, reserve)
     if placed.notice:
         notices.append(placed.notice)
     request.progress("taps: loading the model")
@@ -130,8 +133,8 @@ def _load(request: Request, courses: Sequence[Course], notices: list[str]) -> En
 
 
 def _judge_for(request: Request) -> Judge:
-    """The oracle runs on the card unless the room is too small for it."""
-    fits = request.room is None or request.room >= Judge.CARD_BYTES
+    """The oracle runs on the GPU unless the room is too small for it."""
+    fits = request.room is None or request.room >= Judge.GPU_BYTES
     titles = {f"judging layer {layer}" for layer in range(8, request.model.spec.layers, 8)}
 
     def progress(line: str) -> None:
@@ -165,7 +168,7 @@ def _courses(request: Request, reference: TapSource | None) -> dict[str, Course]
         EXACT: _set_course(reference) if reference and _taps_every_layer(reference) else own,
         BOUNDARIES: Course(title, crossing, names.one_layer_of_each_kind(request.model)),
     }
-    if request.device.is_card:
+    if request.device.is_gpu:
         length = request.ctx or LONG_CONTEXT
         if length <= edges.decode_rows:
             raise BadInput(f"the taps gate needs -c {edges.decode_rows + 1} or more, not {length}")
@@ -174,7 +177,7 @@ def _courses(request: Request, reference: TapSource | None) -> dict[str, Course]
     return courses
 
 
-def _clause(name: str, outcome: Outcome, course: Course | None) -> Clause:
+def _clause(name: str, outcome: Judgement, course: Course | None) -> Clause:
     clause = clauses.every_tap_fits(name, outcome)
     if course is None:
         return clause
@@ -188,10 +191,10 @@ def _clause(name: str, outcome: Outcome, course: Course | None) -> Clause:
 
 
 def _no_long_run() -> Clause:
-    return Clause.not_run(LONG, f"{LONG_CONTEXT:,} positions need a card", needs_card=True)
+    return Clause.not_run(LONG, f"{LONG_CONTEXT:,} positions need a GPU", needs_card=True)
 
 
-def _in_order(result: GateResult, outcomes: dict[str, Outcome]) -> list[str]:
+def _in_order(result: GateResult, outcomes: dict[str, Judgement]) -> list[str]:
     return [clause.name for clause in result.clauses if clause.name in outcomes]
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tapgate.gates.taps.names import CACHED, INCOMING, OUTGOING, engine_taps, layer_input, stem_of
-from tapgate.gates.taps.scripts import PREFILL, StoreOnly, is_walk
-from tapgate.model.engine import Engine
-from tapgate.model.recording import Path, Tapper, Taps
+from tapgate.gates.taps.required import CACHED, INCOMING, OUTGOING, engine_taps, layer_input, stem_of
+from tapgate.gates.taps.scenarios import PREFILL, StoreOnly, is_walk
+from tapgate.model.engine.engine import Engine
+from tapgate.model.taps.stepper import Path, Tapper, Taps
 from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer, TapSource
 from tapgate.refsets.steps import Step
 

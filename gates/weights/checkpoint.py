@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tapgate.model.errors import BadInput
-from tapgate.model.gguf.header import not_a_download, shown
+from tapgate.model.files.gguf.header import not_a_download, shown
 
 _INDEX = "model.safetensors.index.json"
 _FLOATS = ("F32", "F16", "BF16", "F64")

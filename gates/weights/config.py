@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tapgate.gates.verdict import Clause, Failure
-from tapgate.model.gguf.header import shown
+from tapgate.model.files.gguf.header import shown
 from tapgate.model.spec import Spec
 
 NAME = "header_matches_config"

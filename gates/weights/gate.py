@@ -7,19 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tapgate.gates.oracle.dequant import dequantize
+from tapgate.gates.oracle.weights.dequant import dequantize
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause, Failure, GateResult
-from tapgate.gates.weights.bands import Miss, worst_miss
 from tapgate.gates.weights.checkpoint import Checkpoint
 from tapgate.gates.weights.config import header_matches_config
-from tapgate.gates.weights.faults import faulty_sources
+from tapgate.gates.weights.signatures import faulty_sources
 from tapgate.gates.weights.sources import Source, source_of
+from tapgate.gates.weights.tolerance import Miss, worst_miss
+from tapgate.model.arch.qwen35 import split_name
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
-from tapgate.model.gguf.layout import some_of
-from tapgate.model.gguf.shapes import split_name
-from tapgate.model.gguf.types import FLOAT_TYPES
+from tapgate.model.files.gguf.tensors import some_of
+from tapgate.model.files.gguf.types import FLOAT_TYPES
 
 _ROWS_AT_ONCE = 1024
 _PROGRESS_BYTES = 1 << 30

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tapgate.gates.weights.checkpoint import Checkpoint
-from tapgate.model.gguf.shapes import split_name
+from tapgate.model.arch.qwen35 import split_name
 from tapgate.model.spec import Spec
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

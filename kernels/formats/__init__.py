@@ -9,6 +9,6 @@ packed rows, once, at load) and one `decode`, which every kernel that reads weig
 always in range; a row has `UNITS` of them. Element [n, u, lane] of tensor `p`, times that factor, is weight
 `32 * unit + 8 * lane + p`, exactly as the `gguf` package decodes it. `table` points at the type's codebook, if any.
 
-On a card one thread holds a unit, so a decoder is fastest when each load is either [rows, units, 4] consecutive words
+On a GPU one thread holds a unit, so a decoder is fastest when each load is either [rows, units, 4] consecutive words
 or [rows, units, 1] values.
 """

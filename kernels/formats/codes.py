@@ -5,8 +5,8 @@ from typing import TypeAlias
 import triton.language as tl
 
 from tapgate.kernels.formats.fields import Weights, lane_words, lanes, value
-from tapgate.kernels.launch import inline
-from tapgate.kernels.primitives import BYTE_BIAS, biased_byte
+from tapgate.kernels.runtime.launch import inline
+from tapgate.kernels.runtime.ptx import BYTE_BIAS, biased_byte
 
 Codes: TypeAlias = tl.tuple
 

@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 import triton.language as tl
 
-from tapgate.kernels.launch import inline
-from tapgate.kernels.primitives import ON_CARD, tiny_byte
+from tapgate.kernels.runtime.launch import inline
+from tapgate.kernels.runtime.ptx import ON_GPU, tiny_byte
 
 Weights: TypeAlias = tl.tuple  # eight tensors, and their factor; the compiler refuses an alias of tuple[...]
 
@@ -37,14 +37,14 @@ def half(bits: tl.tensor) -> tl.tensor:
 def affine(low: tl.tensor, high: tl.tensor, scale: tl.tensor, offset: tl.tensor) -> Weights:
     """`code * scale + offset` for the eight codes that are the bytes of `low` and then of `high`.
 
-    On a card the codes are subnormal floats, which saves an instruction a weight. The scale is under 2 ** 27 and cannot
+    On a GPU the codes are subnormal floats, which saves an instruction a weight. The scale is under 2 ** 27 and cannot
     make up for all of that, so the rest is left to the factor. No step rounds otherwise than it would at full size.
     """
     weights: tl.tuple = ()
     for p in tl.static_range(8):
         word = low if p < 4 else high
-        if ON_CARD:
+        if ON_GPU:
             weights += (tl.fma(tiny_byte(word, p % 4), scale * 2.0**101, offset * 2.0**-32),)
         else:
             weights += (((word >> (8 * (p % 4))) & 255).to(tl.float32) * scale + offset,)  # the product is exact
-    return weights, 2.0**32 if ON_CARD else 1.0
+    return weights, 2.0**32 if ON_GPU else 1.0

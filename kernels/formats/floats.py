@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tapgate.kernels.formats.fields import Weights, half, lane_words
 from tapgate.kernels.formats.planes import join
-from tapgate.kernels.launch import inline
+from tapgate.kernels.runtime.launch import inline
 
 
 def repack_32(raw: Tensor) -> Tensor:

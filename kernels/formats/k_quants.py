@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tapgate.kernels.formats.fields import Weights, affine, half, lane_words, lanes, value
 from tapgate.kernels.formats.planes import bit_plane, join, split_bits
-from tapgate.kernels.launch import inline
+from tapgate.kernels.runtime.launch import inline
 
 NIBBLES = tl.constexpr(0x0F0F0F0F)
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from tapgate.kernels.formats.fields import Weights, lane_words, value
 from tapgate.kernels.formats.planes import join
-from tapgate.kernels.launch import inline
-from tapgate.kernels.primitives import BYTE_BIAS, ON_CARD, biased_byte
+from tapgate.kernels.runtime.launch import inline
+from tapgate.kernels.runtime.ptx import BYTE_BIAS, ON_GPU, biased_byte
 
 
 def repack_q8_0(raw: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def decode_q8_0(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.con
     weights: tl.tuple = ()
     for p in tl.static_range(8):
         biased = biased_byte(low if p < 4 else high, p % 4)
-        if ON_CARD:  # exact in one step only with a true fused multiply-add, which older interpreters lack
+        if ON_GPU:  # exact in one step only with a true fused multiply-add, which older interpreters lack
             weights += (tl.fma(biased, scale, scale * -(BYTE_BIAS + 128)),)
         else:
             weights += ((biased - (BYTE_BIAS + 128)) * scale,)

@@ -7,7 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tapgate.kernels.formats import floats, grids, k_quants, legacy, levels, q8_0, small_k_quants
+from tapgate.kernels.formats import floats, k_quants, q8_0, small_k_quants
+from tapgate.kernels.formats import iq4_mxfp4 as levels
+from tapgate.kernels.formats import iq_grids as grids
+from tapgate.kernels.formats import q4_q5 as legacy
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from torch import Tensor
 from tapgate.kernels.formats.codes import float16, scaled, share, top_bit, two_bits
 from tapgate.kernels.formats.fields import Weights, affine, half, value
 from tapgate.kernels.formats.planes import bit_plane, join, split_bits
-from tapgate.kernels.launch import inline
+from tapgate.kernels.runtime.launch import inline
 
 
 def _two_bit_plane(packed: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
 import pytest
 from kernel_bench import Bench
 
-from tapgate.kernels.launch import INTERPRETED
+from tapgate.kernels.runtime.launch import INTERPRETED
 
-CARD = pytest.param("card", marks=pytest.mark.needs_gpu)
+GPU = pytest.param("card", marks=pytest.mark.needs_gpu)
 
 
-@pytest.fixture(params=["interpreter", CARD] if INTERPRETED else [CARD])
+@pytest.fixture(params=["interpreter", GPU] if INTERPRETED else [GPU])
 def b(device):
     return Bench(device)

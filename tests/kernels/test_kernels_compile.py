@@ -22,8 +22,8 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
 VARIANTS = """
 import sys, triton
 from tapgate.model.device import INTERPRETER
-from tapgate.model.engine import Engine
-from tapgate.model.plan import Setup
+from tapgate.model.engine.engine import Engine
+from tapgate.model.memory.plan import Setup
 from tapgate.tools.compile_check import compiling
 from tapgate.tools.fixture import tiny_model
 

@@ -3,15 +3,17 @@ import torch
 from kernel_bench import EPS, F16, assert_close, from_planes, read, to_planes
 
 from tapgate.gates.oracle import ops
-from tapgate.kernels import matvec, tiles, turns
-from tapgate.kernels.activations import Activations
-from tapgate.kernels.experts_down import experts_down
-from tapgate.kernels.experts_up import experts_up
-from tapgate.kernels.matmul import matmul
-from tapgate.kernels.matvec import project, project_into_stream
-from tapgate.kernels.routing import Groups, group, route
-from tapgate.kernels.rowwise import norm
-from tapgate.kernels.stream import Normed
+from tapgate.kernels.linear import gemv as matvec
+from tapgate.kernels.linear.gemm import matmul
+from tapgate.kernels.linear.gemv import project, project_into_stream
+from tapgate.kernels.moe.buffers import Activations
+from tapgate.kernels.moe.down import experts_down
+from tapgate.kernels.moe.gate_up import experts_up
+from tapgate.kernels.moe.routing import Groups, group, route
+from tapgate.kernels.pointwise.deferred_norm import Normed
+from tapgate.kernels.pointwise.norms import norm
+from tapgate.kernels.runtime import occupancy as turns
+from tapgate.kernels.runtime import tiles
 
 SHAPES = [("F32", 96), ("F16", 160), ("BF16", 96), ("Q8_0", 1056), ("Q4_K", 768), ("Q5_K", 256), ("Q6_K", 2304)]
 
@@ -61,7 +63,7 @@ def test_few_workers_give_the_bits_of_many(b, monkeypatch):
 
 @pytest.fixture(params=["roomy", "crowded"])
 def room(request, monkeypatch):
-    """On a crowded card, each worker takes many shares of the stream or blocks of an expert."""
+    """On a crowded GPU, each worker takes many shares of the stream or blocks of an expert."""
     if request.param == "crowded":
         monkeypatch.setattr(turns, "resident", lambda warps, registers: 20)
         monkeypatch.setattr(Normed, "share", 4)

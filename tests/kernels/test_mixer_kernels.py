@@ -5,14 +5,14 @@ import torch
 from kernel_bench import EPS, F16, assert_close, from_planes
 
 from tapgate.gates.oracle import ops
-from tapgate.kernels import tiles
-from tapgate.kernels.attention_decode import attention_decode
-from tapgate.kernels.attention_inputs import AttentionLayer, AttentionRows, attention_inputs
-from tapgate.kernels.attention_prefill import attention_prefill
-from tapgate.kernels.delta_decode import delta_decode
-from tapgate.kernels.delta_parts import DeltaLayer, DeltaRows
-from tapgate.kernels.delta_prefill import delta_prefill
-from tapgate.model import rope
+from tapgate.kernels.attention.decode import attention_decode
+from tapgate.kernels.attention.prefill import attention_prefill
+from tapgate.kernels.attention.rope_and_cache import AttentionLayer, AttentionRows, attention_inputs
+from tapgate.kernels.deltanet.common import DeltaLayer, DeltaRows
+from tapgate.kernels.deltanet.decode import delta_decode
+from tapgate.kernels.deltanet.prefill import delta_prefill
+from tapgate.kernels.runtime import tiles
+from tapgate.model.engine import rope
 from tapgate.model.spec import Yarn
 from tapgate.tools.fixture import PRESETS
 

@@ -3,7 +3,8 @@ import torch
 from kernel_bench import EPS, F16, F32, assert_close, read
 
 from tapgate.gates.oracle import ops
-from tapgate.kernels import rowwise, slots
+from tapgate.kernels import batch as slots
+from tapgate.kernels.pointwise import norms as rowwise
 
 ROWS = 35
 OPERANDS = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

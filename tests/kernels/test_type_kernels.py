@@ -5,16 +5,16 @@ import pytest
 import torch
 from kernel_bench import EPS, assert_close
 
-from tapgate.kernels.activations import Activations
-from tapgate.kernels.experts_down import experts_down
-from tapgate.kernels.experts_up import experts_up
 from tapgate.kernels.formats.layouts import LAYOUTS
 from tapgate.kernels.formats.packed import pack
-from tapgate.kernels.matmul import matmul
-from tapgate.kernels.matvec import project
-from tapgate.kernels.routing import Groups, group, route
-from tapgate.kernels.rowwise import norm
-from tapgate.model.gguf.types import FLOAT_TYPES
+from tapgate.kernels.linear.gemm import matmul
+from tapgate.kernels.linear.gemv import project
+from tapgate.kernels.moe.buffers import Activations
+from tapgate.kernels.moe.down import experts_down
+from tapgate.kernels.moe.gate_up import experts_up
+from tapgate.kernels.moe.routing import Groups, group, route
+from tapgate.kernels.pointwise.norms import norm
+from tapgate.model.files.gguf.types import FLOAT_TYPES
 from tapgate.tools.fixture import random_rows
 
 pytestmark = pytest.mark.parametrize("kind", [kind for kind in LAYOUTS if kind not in FLOAT_TYPES])
@@ -28,7 +28,7 @@ def twins(b, kind, rows, columns):
 
 
 def assert_same(b, packed, floats):
-    """On a card the compiler may give the two their own layouts, and so their own order of sums."""
+    """On a GPU the compiler may give the two their own layouts, and so their own order of sums."""
     assert packed.abs().sum() > 0
     assert_close(packed, floats.double(), 0 if b.device == "cpu" else 1e-5)
 

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from tapgate.kernels.launch import Launch, intercept
-from tapgate.model.engine import Engine
-from tapgate.model.sizes import format_size
+from tapgate.kernels.runtime.launch import Launch, intercept
+from tapgate.model.engine.engine import Engine
+from tapgate.model.memory.units import format_size
 from tapgate.tools.bench.results import KernelTime, Profile
 
 Span = tuple[float, float, str]  # start and end in microseconds, and the kernel's name
 
 
 def profile(title: str, engine: Engine, run: Callable[[], int]) -> Profile | None:
-    """`run` does some passes and says how many. It is run once to see the launches, and on a card again for times."""
+    """`run` does some passes and says how many. It is run once to see the launches, and on a GPU again for times."""
     moved: dict[str, list[int]] = defaultdict(list)
     spans: list[Span] = []
 
@@ -28,12 +28,12 @@ def profile(title: str, engine: Engine, run: Callable[[], int]) -> Profile | Non
     engine.graphs.clear()
     with intercept(watch):
         passes = run()
-    if engine.device.is_card:
+    if engine.device.is_gpu:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as log:
             passes = run()
             torch.cuda.synchronize()
-        on_card = [event for event in log.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-        spans = [(event.time_range.start, event.time_range.end, event.name) for event in on_card]
+        on_gpu = [event for event in log.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        spans = [(event.time_range.start, event.time_range.end, event.name) for event in on_gpu]
     return Profile(title, kernel_times(spans, moved, passes)) if spans else None
 
 

@@ -7,24 +7,24 @@ from dataclasses import replace
 from tapgate.model.device import Device
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
-from tapgate.model.placement import Limits, Placement, place
-from tapgate.model.plan import Setup
-from tapgate.tools.bench.ours import loaded
+from tapgate.model.memory.placement import MemoryBudget, Placement, place
+from tapgate.model.memory.plan import EngineConfig
+from tapgate.tools.bench.engine import loaded
 from tapgate.tools.bench.results import Results
 from tapgate.tools.bench.workload import Workload
 
 
-def place_engines(model: ModelFile, work: Workload, limits: Limits, device: Device) -> dict[str, Placement]:
+def place_engines(model: ModelFile, work: Workload, limits: MemoryBudget, device: Device) -> dict[str, Placement]:
     """Every engine of the run, so that one that does not fit is refused before any is loaded.
 
     Plain decode gets an engine without the draft, as `generate --mtp 0` does. Several slots share that engine unless
     they would change its placement.
     """
-    plain = Setup(ctx=work.ctx)
+    plain = EngineConfig(ctx=work.ctx)
     engines = {"plain": place(model, plain, limits, device)}
     if work.slots > 1 and 0 in work.contexts:
         short = replace(work, contexts=(0,), prefill=0, depths=())
-        engines["slots"] = place(model, Setup(ctx=short.ctx, slots=work.slots), limits, device)
+        engines["slots"] = place(model, EngineConfig(ctx=short.ctx, slots=work.slots), limits, device)
         with suppress(BadInput):
             shared = place(model, replace(plain, slots=work.slots), limits, device)
             if replace(shared.setup, slots=1) == engines["plain"].setup:

@@ -1,10 +1,10 @@
 """The results as Markdown tables, which read well in a terminal too."""
 
 from tapgate.gates.report.text import printable
-from tapgate.model.sizes import format_size
+from tapgate.model.memory.units import format_size
 from tapgate.tools.bench.ratios import decode_ratios, prefill_ratios, targets
 from tapgate.tools.bench.results import Figure, Profile, Results
-from tapgate.tools.table import table
+from tapgate.tools.cli.table import table
 
 
 def render_tables(results: Results) -> str:
@@ -45,7 +45,7 @@ def _loads(results: Results) -> list[str]:
         ]
         for load in results.loads
     ]
-    return table(["Engine", "--n-cpu-moe", "Chunk", "Card", "Host", "Load, s", "Compile and warm-up, s"], rows)
+    return table(["Engine", "--n-cpu-moe", "Chunk", "Gpu", "Host", "Load, s", "Compile and warm-up, s"], rows)
 
 
 def _decode(results: Results) -> list[str]:

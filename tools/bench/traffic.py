@@ -1,7 +1,7 @@
 """The least that a plain decode step must move, from the file's own sizes."""
 
 from tapgate.model.file import ModelFile
-from tapgate.model.plan import Setup, cache_buffers
+from tapgate.model.memory.plan import EngineConfig, cache_buffers
 
 
 def step_bytes(model: ModelFile, context: int) -> int:
@@ -12,4 +12,6 @@ def step_bytes(model: ModelFile, context: int) -> int:
         if name != "token_embd.weight" and not name.startswith(f"blk.{spec.layers}."):
             total += stored.nbytes * spec.experts_used // spec.experts if "_exps." in name else stored.nbytes
     passes = {"kv_cache": 1, "recurrent_state": 2}
-    return total + sum(cache.nbytes * passes.get(cache.item, 0) for cache in cache_buffers(spec, Setup(ctx=context)))
+    return total + sum(
+        cache.nbytes * passes.get(cache.item, 0) for cache in cache_buffers(spec, EngineConfig(ctx=context))
+    )

@@ -1,1 +1,1 @@
-"""Sharing cards: a lock for each, a time limit for each gate, and gates as pytest items."""
+"""Sharing GPUs: a lock for each, a time limit for each gate, and gates as pytest items."""

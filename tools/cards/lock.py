@@ -1,4 +1,4 @@
-"""A lock for each card, shared by every user of the machine. The kernel frees it when its holder dies."""
+"""A lock for each GPU, shared by every user of the machine. The kernel frees it when its holder dies."""
 
 import fcntl
 import os
@@ -37,20 +37,20 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
-def card_id(device: Device) -> str:
-    """The card's UUID: its index depends on CUDA_VISIBLE_DEVICES."""
+def gpu_id(device: Device) -> str:
+    """The GPU's UUID: its index depends on CUDA_VISIBLE_DEVICES."""
     import torch
 
     return str(torch.cuda.get_device_properties(device.name).uuid)
 
 
 @contextmanager
-def card_lock(device: Device, wait: float, notice: Callable[[str], None]) -> Iterator[None]:
-    """Keep other runs off the card, after waiting at most `wait` seconds for it. The CPU needs no lock."""
-    if not device.is_card:
+def gpu_lock(device: Device, wait: float, notice: Callable[[str], None]) -> Iterator[None]:
+    """Keep other runs off the GPU, after waiting at most `wait` seconds for it. The CPU needs no lock."""
+    if not device.is_gpu:
         yield
         return
-    path = lock_path(card_id(device))
+    path = lock_path(gpu_id(device))
     descriptor = open_lock(path)
     try:
         deadline = time.monotonic() + wait

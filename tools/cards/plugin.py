@@ -23,11 +23,11 @@ from tapgate.tools.cards.gate_list import Entry, read_gate_list
 from tapgate.tools.cards.lock import lock_path, open_lock, try_lock
 
 SUFFIX = ".gates.toml"
-NO_CARD = "needs a CUDA card"
+NO_GPU = "needs a CUDA GPU"
 
 
 @functools.cache
-def card_count() -> int:
+def gpu_count() -> int:
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -37,7 +37,7 @@ def card_count() -> int:
 def seat() -> int:
     """The lowest number that no other worker on this host holds, kept until the process ends.
 
-    xdist numbers its workers across all hosts, so its numbers cannot pick a card.
+    xdist numbers its workers across all hosts, so its numbers cannot pick a GPU.
     """
     for number in itertools.count():
         descriptor = open_lock(lock_path(f"seat-{number}"))
@@ -49,13 +49,13 @@ def seat() -> int:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("tapgate")
-    group.addoption("--demand-card", action="store_true", help="fail, not skip, what needs a card and has none")
+    group.addoption("--demand-card", action="store_true", help="fail, not skip, what needs a GPU and has none")
     group.addoption("--interpreter", action="store_true", help="run gate items in Triton's interpreter")
     group.addoption("--gate-list", action="append", metavar="FILE", help="a list to run; with --tx, in place of a path")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "needs_gpu: runs only on a CUDA card")
+    config.addinivalue_line("markers", "needs_gpu: runs only on a CUDA GPU")
     if config.getoption("demand_card") and config.getoption("interpreter"):
         raise pytest.UsageError("--demand-card and --interpreter contradict each other")
     if lists := config.getoption("gate_list"):  # xdist refuses to send a remote worker an argument that is a path
@@ -64,15 +64,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    return max(card_count(), 1) if config.getoption("demand_card") else None
+    return max(gpu_count(), 1) if config.getoption("demand_card") else None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("needs_gpu") and not card_count():
+    if item.get_closest_marker("needs_gpu") and not gpu_count():
         if item.config.getoption("demand_card"):
-            pytest.fail(f"{NO_CARD}, and {socket.gethostname()} has none", pytrace=False)
-        pytest.skip(NO_CARD)
+            pytest.fail(f"{NO_GPU}, and {socket.gethostname()} has none", pytrace=False)
+        pytest.skip(NO_GPU)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -102,7 +102,7 @@ class GateItem(pytest.Item):
         return self.path, 0, self.name
 
     def runtest(self) -> None:
-        device = "cpu" if self.config.getoption("interpreter") else f"cuda:{seat() % card_count()}"
+        device = "cpu" if self.config.getoption("interpreter") else f"cuda:{seat() % gpu_count()}"
         arguments = [a for a in self.entry.arguments if self.gate == "weights" or not a.startswith("--checkpoint=")]
         command = [sys.executable, "-P", "-m", "tapgate.tools", "gate", self.gate, *arguments]
         self.user_properties += [

@@ -1,4 +1,4 @@
-"""Stopping a hung gate. A thread that waits on a card takes no signal, so another thread ends the process."""
+"""Stopping a hung gate. A thread that waits on a GPU takes no signal, so another thread ends the process."""
 
 import faulthandler
 import os

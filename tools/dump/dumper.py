@@ -10,10 +10,10 @@ import numpy as np
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
-from tapgate.refsets.manifest import Manifest
 from tapgate.refsets.source import Info, Precision, Producer
 from tapgate.refsets.steps import Step
-from tapgate.refsets.writer import SetWriter
+from tapgate.refsets.store.manifest import Manifest
+from tapgate.refsets.store.writer import SetWriter
 from tapgate.tools.dump.catalog import ROWS, all_taps
 from tapgate.tools.dump.library import load_library
 from tapgate.tools.dump.naming import taps_of

@@ -12,7 +12,7 @@ from typing import Any
 from tapgate.model.errors import Absent
 
 _LOG_ERROR = 4
-_CARD_TYPES = (1, 2)  # ggml's GPU and integrated GPU
+_GPU_TYPES = (1, 2)  # ggml's GPU and integrated GPU
 
 # Looked up through libllama's own handle, so that they are the ggml that it was linked with.
 _GGML: dict[str, tuple[Any, list[Any]]] = {
@@ -31,7 +31,7 @@ _GGML: dict[str, tuple[Any, list[Any]]] = {
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """A GPU that this build of llama.cpp can use."""
 
     handle: int
@@ -78,17 +78,17 @@ class Library:
         version, commit = self.ggml.ggml_version().decode(), self.ggml.ggml_commit().decode()
         return f"llama-cpp-python {self.llama.__version__}, ggml {version} ({commit})"
 
-    def cards(self) -> list[Card]:
+    def cards(self) -> list[Gpu]:
         ggml = self.ggml
         devices = [ggml.ggml_backend_dev_get(index) for index in range(ggml.ggml_backend_dev_count())]
         return [
-            Card(
+            Gpu(
                 device,
                 ggml.ggml_backend_reg_name(ggml.ggml_backend_dev_backend_reg(device)).decode().lower(),
                 ggml.ggml_backend_dev_description(device).decode(),
             )
             for device in devices
-            if ggml.ggml_backend_dev_type(device) in _CARD_TYPES
+            if ggml.ggml_backend_dev_type(device) in _GPU_TYPES
         ]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from tapgate.model.errors import Absent, BadInput
 from tapgate.refsets.steps import Step
-from tapgate.tools.dump.library import BufferOverride, Card, load_library
+from tapgate.tools.dump.library import BufferOverride, Gpu, load_library
 from tapgate.tools.dump.node import Node
 
 ALL_LOGITS = 16  # a step of more rows gives only its last row's logits
@@ -28,9 +28,9 @@ _RECURRENT_ONLY = 1
 
 @dataclass(frozen=True)
 class Settings:
-    """llama.cpp's flags. With no cards, nothing is offloaded."""
+    """llama.cpp's flags. With no GPUs, nothing is offloaded."""
 
-    cards: Sequence[Card] = ()
+    cards: Sequence[Gpu] = ()
     n_gpu_layers: int = 0
     n_cpu_moe: int = 0
     flash_attention: bool = False
@@ -40,7 +40,7 @@ class Settings:
 def choose_settings(
     device: str, n_gpu_layers: int | None, n_cpu_moe: int, flash_attention: bool, threads: int | None
 ) -> Settings:
-    """Resolve `--device` among llama.cpp's own cards. As in llama.cpp, a card takes every layer unless told not to."""
+    """Resolve `--device` among llama.cpp's own GPUs. As in llama.cpp, a GPU takes every layer unless told not to."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,9}))?", device)
     if not match:
         raise BadInput(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
@@ -51,7 +51,7 @@ def choose_settings(
         cards, index = [card for card in cards if card.backend == "cuda"], int(match[1] or 0)
         if index >= len(cards):
             raise Absent(
-                f"no card {device}: this build of llama.cpp sees {len(cards)} CUDA cards. "
+                f"no GPU {device}: this build of llama.cpp sees {len(cards)} CUDA GPUs. "
                 "LLAMA_CPP_LIB_PATH selects another build"
             )
         cards = [cards[index]]

@@ -1,1 +1,1 @@
-"""Records of card runs, and the checks that CI makes with no card."""
+"""Records of GPU runs, and the checks that CI makes with no GPU."""

@@ -12,7 +12,7 @@ from tapgate.tools.evidence.record import FOLDER
 @dataclass(frozen=True)
 class Change:
     content: content.Content  # as it is after the change
-    files: list[str]  # the changed files that reach the card
+    files: list[str]  # the changed files that reach the GPU
     records: dict[str, bytes]  # those kept in the tree
 
     @property

@@ -1,4 +1,4 @@
-"""Whether records show the needed gates passing, on a card, on this very content."""
+"""Whether records show the needed gates passing, on a GPU, on this very content."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -48,11 +48,11 @@ class Outcome:
 
     def lines(self) -> list[str]:
         if not self.findings:
-            return ["this change does not reach the card: no evidence is needed"]
+            return ["this change does not reach the GPU: no evidence is needed"]
         lines = [f"{finding.state:7} {gate:9}  {finding.reason}" for gate, finding in self.findings.items()]
         if self.lacking:
             lines += [f"ignored {name}: {reason}" for name, reason in self.ignored.items()]
-            lines.append(f"on a card, run: {self.recipe}")
+            lines.append(f"on a GPU, run: {self.recipe}")
         return lines
 
 
@@ -67,7 +67,7 @@ def read_records(places: Iterable[Path]) -> dict[str, bytes]:
 
 
 def _admit(name: str, data: bytes, content: Content) -> Record:
-    """The record, if it is of a card run of this content."""
+    """The record, if it is of a GPU run of this content."""
     try:
         found = json.loads(data)
         if found["format"] != FORMAT:
@@ -93,7 +93,7 @@ def _finding(gate: str, records: list[Record]) -> Finding:
     for record, clauses in runs:  # a pass on one model does not outvote a failure on another
         if failed := [clause.name for clause in clauses if clause.verdict not in ("pass", "not_run")]:
             return Finding("fail", f"{some(failed)} failed in {record.name}")
-    finding = Finding("missing", "no record of a card run on this content")
+    finding = Finding("missing", "no record of a GPU run on this content")
     if narrowed := next((record for record, _ in runs if record.narrowed_by), None):
         finding = Finding("missing", f"{narrowed.name} ran with {some(narrowed.narrowed_by)}, which can narrow a gate")
     runs = [(record, clauses) for record, clauses in runs if not record.narrowed_by]

@@ -1,4 +1,4 @@
-"""The files that can affect the card, by content: the same from a folder, with or without git, as from a commit."""
+"""The files that can affect the GPU, by content: the same from a folder, with or without git, as from a commit."""
 
 import hashlib
 import json

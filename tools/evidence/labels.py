@@ -23,7 +23,7 @@ class Decision:
 
 
 def _verified(change: Change) -> str:
-    return f"passed on a card at content {content.content_hash(change.content)[:16]}: {' '.join(change.needs)}"
+    return f"passed on a GPU at content {content.content_hash(change.content)[:16]}: {' '.join(change.needs)}"
 
 
 def _was_verified(github: GitHub, repository: Repository, event: Mapping[str, Any], change: Change) -> bool:
@@ -61,7 +61,7 @@ def settle(
     if lacking:
         github.set_status(head, "failure", f"run: {outcome.recipe}", link)
     else:
-        github.set_status(head, "success", _verified(change) if label else "does not reach the card", link)
+        github.set_status(head, "success", _verified(change) if label else "does not reach the GPU", link)
 
     now = github.pull(number)
     if now["head"]["sha"] != head:  # the labels speak of the newest commit, and its own event sets them

@@ -1,11 +1,11 @@
-"""Which gates a change to a file can affect on a card."""
+"""Which gates a change to a file can affect on a GPU."""
 
 import re
 from collections.abc import Iterable
 
 from tapgate.gates.registry import DEFAULT_GATES
 
-CARD_GATES = (*DEFAULT_GATES, "mutants")
+GPU_GATES = (*DEFAULT_GATES, "mutants")
 
 # The first prefix that fits decides, and a path that fits none reaches no gate. A test holds this to the imports.
 RULES: tuple[tuple[str, tuple[str, ...]], ...] = (
@@ -13,14 +13,14 @@ RULES: tuple[tuple[str, tuple[str, ...]], ...] = (
     ("gates/weights/", ()),
     ("gates/mutants/", ("mutants",)),
     *((f"gates/{gate}/", (gate, "mutants")) for gate in DEFAULT_GATES),
-    ("gates/", CARD_GATES),
-    ("kernels/", CARD_GATES),
-    ("model/", CARD_GATES),
-    ("refsets/", CARD_GATES),
-    ("tools/cli.py", CARD_GATES),
-    ("tools/options.py", CARD_GATES),
-    ("tools/commands/gate.py", CARD_GATES),
-    ("pyproject.toml", CARD_GATES),
+    ("gates/", GPU_GATES),
+    ("kernels/", GPU_GATES),
+    ("model/", GPU_GATES),
+    ("refsets/", GPU_GATES),
+    ("tools/cli/__init__.py", GPU_GATES),
+    ("tools/cli/options.py", GPU_GATES),
+    ("tools/cli/commands/gate.py", GPU_GATES),
+    ("pyproject.toml", GPU_GATES),
 )
 TOP_LEVEL = tuple(dict.fromkeys(prefix.partition("/")[0] for prefix, gates in RULES if gates))
 
@@ -36,4 +36,4 @@ def gates_reached(path: str) -> tuple[str, ...]:
 
 def gates_needed(paths: Iterable[str]) -> list[str]:
     reached = {gate for path in paths for gate in gates_reached(path)}
-    return [gate for gate in CARD_GATES if gate in reached]
+    return [gate for gate in GPU_GATES if gate in reached]

@@ -31,7 +31,7 @@ def _revision(root: Path) -> dict[str, Any]:
 
 
 def _driver(device: Device) -> str | None:
-    if device.is_card:
+    if device.is_gpu:
         with suppress(OSError, subprocess.SubprocessError, IndexError):
             query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
             return subprocess.check_output(query, text=True, timeout=20).split()[0]
@@ -84,7 +84,7 @@ class Recording:
             **self.revision,
             "edited_during_run": bool(content.differences(self.files, content.of_folder(CHECKOUT))),
             "device": report.device.name,
-            "card": report.device.description if report.device.is_card else None,
+            "card": report.device.description if report.device.is_gpu else None,
             "driver": _driver(report.device),
             **report.provenance,
             "flags": flags,

@@ -7,7 +7,7 @@ import jinja2
 from tapgate.gates.report import Report, terminal
 from tapgate.gates.report.html import charts, heat
 from tapgate.gates.report.text import flatten, printable
-from tapgate.model.sizes import format_size
+from tapgate.model.memory.units import format_size
 
 
 def _template(name: str) -> str:

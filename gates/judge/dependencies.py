@@ -1,0 +1,95 @@
+"""Which nodes the oracle must compute for a source's taps, and where each input comes from."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from tapgate.gates.judge.tap_reader import Taps
+from tapgate.gates.oracle.graph.nodes import Key, Node, Role, Stage
+from tapgate.gates.oracle.graph.timeline import RowChunk
+
+Input = tuple[str, RowChunk, Taps | None]  # read from those taps, or else computed
+
+
+class Plan:
+    """By default every tap is an input to what follows it.
+
+    With `starts`, only a layer's input and state and the routing are, and the layer's input is read from `starts`:
+    errors are then carried through each layer.
+    """
+
+    def __init__(
+        self, stages: Sequence[Stage], pieces: Sequence[RowChunk], taps: Taps, spans: bool, starts: Taps | None = None
+    ) -> None:
+        self.stages, self.taps = stages, taps
+        self._spans, self._starts = spans, starts
+        self.nodes = {node.name: node for stage in stages for node in stage.nodes}
+        self.inputs: dict[Key, list[Input]] = {}  # of all that can be computed, in an order that works
+        self.given: list[Key] = []  # taps that should be judged, but whose inputs are not there
+        self.targets: set[Key] = set()
+        self.computed: set[Key] = set()
+        self.uses: Counter[Input] = Counter()
+        self._unordered: set[Key] = set()
+        for stage in stages:
+            for piece in pieces:
+                if piece.graph == stage.graph and taps.judges(stage, piece):
+                    self._add(stage, piece)
+
+    def judgeable(self) -> list[Key]:
+        return [key for key in self.inputs if self.taps.has(*key)]
+
+    def unordered(self, name: str, piece: RowChunk) -> bool:
+        """Whether this is a tap of each expert, where the choice of experts has no tap."""
+        return (name, piece) in self._unordered
+
+    def aim(self, targets: Iterable[Key]) -> None:
+        """Settle on these taps, and on all that they need."""
+        self.targets = set(targets)
+        self.computed = self.needed_for(self.targets)
+        self.uses = Counter(item for key in self.computed for item in self.inputs[key])
+
+    def needed_for(self, targets: Iterable[Key]) -> set[Key]:
+        """These nodes, and the untapped ones that they are computed from."""
+        needed = set(targets)
+        pending = list(needed)
+        while pending:
+            for name, piece, taps in self.inputs[pending.pop()]:
+                if taps is None and (name, piece) not in needed:
+                    needed.add((name, piece))
+                    pending.append((name, piece))
+        return needed
+
+    def depending_on(self, names: Collection[str]) -> set[Key]:
+        """These nodes, and those that are computed from them with no tap between."""
+        reached: set[Key] = set()
+        for key, inputs in self.inputs.items():
+            if key[0] in names or any(taps is None and (name, piece) in reached for name, piece, taps in inputs):
+                reached.add(key)
+        return reached
+
+    def _add(self, stage: Stage, piece: RowChunk) -> None:
+        routed = True
+        for node in stage.nodes:
+            if node.role is Role.CHOICE:
+                routed = self.taps.has(node.name, piece)
+            elif node.role is Role.PER_EXPERT and not routed:
+                self._unordered.add((node.name, piece))
+            inputs = []
+            for key in node.needs(piece):
+                if not (found := self._resolve(key, node)):
+                    if self.taps.has(node.name, piece):
+                        self.given.append((node.name, piece))
+                    break
+                inputs.append(found)
+            else:
+                self.inputs[node.name, piece] = inputs
+
+    def _resolve(self, key: Key, consumer: Node) -> Input | None:
+        role = self.nodes[key[0]].role
+        crossing = role is Role.OUTPUT and consumer.role is not Role.HEAD
+        computable = key in self.inputs and (self._spans or not crossing)
+        if self._starts and (crossing or not computable) and self._starts.has(*key):
+            return (*key, self._starts)
+        anchors = key not in self._unordered if self._starts is None else role in (Role.CARRIED, Role.CHOICE)
+        if (anchors or not computable) and self.taps.has(*key):
+            return (*key, self.taps)
+        return (*key, None) if computable else None

@@ -1,0 +1,90 @@
+"""Saying what failed, what it was computed from, and where to look next."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from tapgate.gates.judge.dependencies import Plan
+from tapgate.gates.judge.outcome import Score, count
+from tapgate.gates.oracle.graph.nodes import Key, Node, Role, Stage
+
+# Taps that split a layer most evenly, the best first.
+_WAYPOINTS = (
+    ("attn_residual", "mtp_eh_proj", "h_nextn"),
+    ("conv_output_silu", "attn_output", "Qcur", "Kcur", "Vcur", "attn_pregate", "mtp_enorm", "mtp_hnorm"),
+    ("attn_post_norm", "ffn_moe_topk", "ffn_moe_out", "ffn_shexp", "ffn_swiglu"),
+)
+_LISTED = 6
+
+
+def listed(names: Sequence[str], limit: int = _LISTED) -> str:
+    if len(names) > limit:
+        return f"{', '.join(names[:limit])} and {len(names) - limit:,} more"
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+
+
+def figure(x: float) -> str:
+    return f"{x:.1e}".replace("e-0", "e-").replace("e+0", "e+")
+
+
+def span(plan: Plan, key: Key) -> tuple[list[str], list[Key]]:
+    """The untapped ops that this one was computed through, and the taps that they start from, in graph order."""
+    between: set[Key] = set()
+    sources: set[Key] = set()
+    pending = [key]
+    while pending:
+        current = pending.pop()
+        inputs = plan.inputs[current]
+        for name, piece, taps in inputs[: len(inputs) - plan.nodes[current[0]].for_band]:
+            if taps:
+                sources.add((name, piece))
+            elif (name, piece) not in between:
+                between.add((name, piece))
+                pending.append((name, piece))
+    names = {name for name, _ in between} - {key[0]}
+    order = {name: index for index, name in enumerate(plan.nodes)}
+    suspects = [name for name, node in plan.nodes.items() if name in names and node.role is not Role.HIDDEN]
+    return suspects, sorted(sources, key=lambda source: (order[source[0]], source[1].index))
+
+
+def measured(node: Node, score: Score) -> str:
+    if node.role is Role.CHOICE and math.isfinite(score.error):
+        return f"an expert was passed over by a margin of {figure(score.error)}, band {figure(score.band)}"
+    if not math.isfinite(score.error):
+        return "it or an input is NaN or infinite"
+    return f"error {figure(score.error)}, band {figure(score.band)}"
+
+
+def inputs_status(sources: Sequence[Key], scores: Mapping[Key, Score]) -> str:
+    """Such as "its input h_nextn passed"."""
+    status: dict[str, str] = {}
+    for key in sources:
+        verdict = "was not judged" if key not in scores else "failed" if scores[key].ratio > 1 else "passed"
+        if status.get(key[0], "passed") == "passed":
+            status[key[0]] = verdict
+    parts = []
+    for verdict in ("failed", "passed", "was not judged"):
+        if names := [name for name in status if status[name] == verdict]:
+            said = verdict.replace("was", "were") if len(names) > 1 else verdict
+            parts.append(f"its input{'s' * (len(names) > 1)} {listed(names)} {said}")
+    return "; ".join(parts) or "it depends on no other tap"
+
+
+def advice(name: str, suspects: Sequence[str], nodes: Mapping[str, tuple[Node, Stage]]) -> str:
+    """How far the fault was narrowed, and which taps would narrow it further."""
+    stages = [title for title, _ in itertools.groupby(nodes[op][1].title for op in (*suspects, name))]
+    if not suspects:
+        return f"the fault is in {name} itself, an op of {stages[0]}"
+    place = listed(stages) if len(stages) < 3 else f"{stages[0]} to {stages[-1]}"
+    narrowed = f"the fault is in {place}: one of {count(len(suspects) + 1, 'op')} from {suspects[0]} to {name}"
+    return f"{narrowed}. Tap {listed(_next_taps(suspects, nodes))} next"
+
+
+def _next_taps(suspects: Sequence[str], nodes: Mapping[str, tuple[Node, Stage]]) -> Sequence[str]:
+    if len(suspects) <= _LISTED:
+        return suspects
+    outputs = [name for name in suspects if nodes[name][0].op == "l_out" and nodes[name][0].role is Role.OUTPUT]
+    if outputs:
+        return outputs[:: math.ceil(len(outputs) / _LISTED)]
+    waypoints = [name for ops in _WAYPOINTS for name in suspects if nodes[name][0].op in ops]
+    return (waypoints or suspects)[:_LISTED]

@@ -1,0 +1,8 @@
+"""Faults that have shipped in real engines, each as a change to the oracle's graph.
+
+They serve to name a failure, and to tell which faults a pass does not rule out. They never decide a verdict.
+"""
+
+from tapgate.gates.judge.diagnose.signatures import draft, state, trunk
+
+FAULTS = (*trunk.FAULTS, *draft.FAULTS, *state.FAULTS)

@@ -1,0 +1,75 @@
+"""Faults in the draft's feed, weights and cache."""
+
+from dataclasses import replace
+
+import torch
+
+from tapgate.gates.judge.diagnose.signatures.fault import (
+    NORMS,
+    ROPES,
+    Fault,
+    gains_plus,
+    instead,
+    rewired,
+    rope_of,
+    then,
+)
+from tapgate.gates.oracle.error.estimate import Estimate
+from tapgate.gates.oracle.graph.history import Attention
+from tapgate.gates.oracle.graph.nodes import Context
+from tapgate.gates.oracle.graph.timeline import History, RowChunk, Rows
+
+# The engine's token is unknown, so this one has no faulty op: it is told by where the failure lies.
+WRONG_TOKEN = "a chunk's last draft row takes a predicted token, not the known one"
+
+
+def _without_prompt(piece: RowChunk) -> History:
+    """The cache without the rows that no step wrote or, if there are none, without its first step's."""
+    steps = [rows.piece.step for rows in piece.earlier]
+    lost = None if None in steps or not steps or steps[0] == piece.step else steps[0]
+    return (*(rows for rows in piece.earlier if rows.piece.step != lost), Rows(piece, 0, piece.rows))
+
+
+def _with_zeros_for_prompt(right: Attention, c: Context, q: Estimate, *cached: Estimate) -> Estimate:
+    """The rows that `_without_prompt` drops are there, as zeros."""
+    written = {rows.piece for rows in _without_prompt(c.pieces[0])}
+    pieces = [piece for _, piece in right.reach(c.pieces[0])]
+    return right(
+        c, q, *(x if piece in written else x.map(torch.zeros_like) for x, piece in zip(cached, pieces, strict=True))
+    )
+
+
+_NO_PROMPT = "draft cache never sees the prompt"
+_NO_GAIN = "draft norm gains lack their +1"
+
+FAULTS = tuple(
+    replace(fault, graph="draft")
+    for fault in (
+        Fault(
+            "draft fed the hidden row before the final norm",
+            ("mtp_h_input",),
+            rewired(lambda spec: {"trunk": f"l_out-{spec.layers - 1}"}),
+        ),
+        Fault(
+            "chained step fed the draft's un-normed output",
+            ("mtp_h_input",),
+            rewired(lambda spec: {"chain": f"mtp_post_ffn-{spec.layers}"}),
+        ),
+        Fault(
+            "hidden and embedding concatenated in the wrong order",
+            ("mtp_concat",),
+            instead(lambda right, c, embedded, hidden: right(c, hidden, embedded)),
+        ),
+        Fault(_NO_GAIN, ("mtp_enorm", "mtp_hnorm"), gains_plus(-1)),
+        Fault(_NO_GAIN, NORMS, gains_plus(-1)),
+        Fault(
+            "RoPE scaling applied to the trunk only",
+            ROPES,
+            rope_of(lambda spec: replace(spec, yarn=None, rope_linear_factor=1.0)),
+            possible=lambda spec: spec.yarn is not None or spec.rope_linear_factor != 1,
+        ),
+        Fault("draft's shared expert never loaded", ("ffn_shexp",), then(torch.zeros_like)),
+        Fault(_NO_PROMPT, ("attn_pregate",), rewired(lambda spec: {"cache": _without_prompt})),
+        Fault(_NO_PROMPT, ("attn_pregate",), instead(_with_zeros_for_prompt)),
+    )
+)

@@ -1,0 +1,81 @@
+"""A fault, and the usual ways in which one changes an op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from tapgate.gates.oracle import qwen35 as graph
+from tapgate.gates.oracle.error.estimate import Estimate
+from tapgate.gates.oracle.graph.nodes import Context, Node, Op, Stage
+from tapgate.model.file import ModelFile
+from tapgate.model.spec import Spec
+
+Change = Callable[[Node, Stage, ModelFile], Node | None]  # None leaves the node as it is
+
+NORMS = ("attn_norm", "attn_post_norm", "Qcur_normed", "Kcur_normed", "h_nextn", "mtp_enorm", "mtp_hnorm")
+ROPES = ("Qcur", "Kcur")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One form of a known fault. Forms of the same fault share a title."""
+
+    title: str
+    ops: tuple[str, ...]
+    change: Change
+    graph: str | None = None  # only the trunk's ops, or only the draft's
+    possible: Callable[[Spec], bool] = lambda spec: True
+    shows_at: str | None = None  # the op to name if it fails too, though an earlier one fails first
+
+    def plant(self, model: ModelFile) -> tuple[tuple[Stage, ...], set[str]]:
+        """The faulty graph, and the names of the nodes that differ: none if the model cannot have the fault."""
+        stages, changed = [], set()
+        for stage in graph.stages(model.spec):
+            nodes = list(stage.nodes)
+            if self.graph in (None, stage.graph) and self.possible(model.spec):
+                for index, node in enumerate(nodes):
+                    if node.op in self.ops and (faulty := self.change(node, stage, model)):
+                        nodes[index] = faulty
+                        changed.add(node.name)
+            stages.append(replace(stage, nodes=tuple(nodes)))
+        return tuple(stages), changed
+
+
+def instead(wrong: Op) -> Change:
+    """Replace an op by wrong(the right op, context, *inputs)."""
+    return lambda node, stage, model: replace(node, compute=lambda c, *inputs: wrong(node.compute, c, *inputs))
+
+
+def then(wrong: Callable[[Tensor], Tensor]) -> Change:
+    """Spoil an op's result."""
+
+    def spoilt(right: Op, c: Context, *inputs: Estimate) -> Estimate:
+        y = right(c, *inputs)
+        return Estimate(wrong(y.value), y.variance)
+
+    return instead(spoilt)
+
+
+def rewired(fields: Callable[[Spec], dict[str, Any]]) -> Change:
+    """Give one of the history's ops other fields, and so other inputs."""
+
+    def change(node: Node, stage: Stage, model: ModelFile) -> Node:
+        right: Any = node.compute
+        wrong = replace(right, **fields(model.spec))
+        return replace(node, compute=wrong, reach=wrong.reach)
+
+    return change
+
+
+def gains_plus(shift: float) -> Change:
+    class Shifted(Context):
+        def weight(self, name: str) -> Tensor:
+            return super().weight(name) + shift
+
+    return instead(lambda right, c, *inputs: right(Shifted(c.weights, c.layer, c.precision, c.pieces), *inputs))
+
+
+def rope_of(other: Callable[[Spec], Spec]) -> Change:
+    return instead(lambda right, c, x: graph.rope(c, x, other(c.spec)))

@@ -1,0 +1,66 @@
+"""Faults in what a step takes over: each starts from the state after other rows than those last kept."""
+
+from collections.abc import Callable
+
+import torch
+
+from tapgate.gates.judge.diagnose.signatures.fault import Fault, instead, rewired
+from tapgate.gates.oracle.error.estimate import Estimate
+from tapgate.gates.oracle.graph.history import committed
+from tapgate.gates.oracle.graph.nodes import Context, Op
+from tapgate.gates.oracle.graph.timeline import RowChunk, Rows
+
+Before = Callable[[RowChunk], Rows | None]
+
+_CONV, _STATE, _BOTH = ("conv_states",), ("state_predelta",), ("conv_states", "state_predelta")
+_NO_CARRY = "second prompt chunk ignores the carried state"
+
+
+def _after_rejected_rows(piece: RowChunk) -> Rows | None:
+    rows = committed(piece)
+    return rows and Rows(rows.piece, 0, rows.piece.rows)
+
+
+def _verified_pass(piece: RowChunk) -> RowChunk | None:
+    """The step before this one, if it had several rows and did not start the slot."""
+    rows = committed(piece)
+    if rows and piece.offset == rows.piece.offset == 0 and rows.piece.rows > 1 and rows.piece.start > 0:
+        return rows.piece
+    return None
+
+
+def _first_snapshot(piece: RowChunk) -> Rows | None:
+    verified = _verified_pass(piece)
+    return Rows(verified, 0, 1) if verified and piece.rows == 1 else committed(piece)
+
+
+def _before_verified_pass(piece: RowChunk) -> Rows | None:
+    return committed(_verified_pass(piece) or piece)
+
+
+def _afresh_for_a_chunk(piece: RowChunk) -> Rows | None:
+    return None if piece.rows > 1 and piece.offset == 0 else committed(piece)
+
+
+def _from_zeros_for_a_chunk(right: Op, c: Context, carried: Estimate, *rows: Estimate) -> Estimate:
+    """The state is there, and its tap is right, but the op does not read it."""
+    return right(c, carried if _afresh_for_a_chunk(c.pieces[0]) else carried.map(torch.zeros_like), *rows)
+
+
+def _inherited(piece: RowChunk) -> Rows | None:
+    return committed(piece) or piece.replaces
+
+
+def _forms(title: str, before: Before, *forms: tuple[str, ...]) -> list[Fault]:
+    return [Fault(title, ops, rewired(lambda spec: {"before": before})) for ops in forms]
+
+
+FAULTS = (
+    *_forms("rejected rows stay in the recurrent state", _after_rejected_rows, _STATE, _BOTH),
+    *_forms("state rolled back, conv window not", _after_rejected_rows, _CONV),
+    *_forms("plain pass after a multi-row keep reads the first snapshot", _first_snapshot, _STATE, _BOTH),
+    *_forms("verified state never committed", _before_verified_pass, _STATE, _BOTH),
+    *_forms(_NO_CARRY, _afresh_for_a_chunk, _BOTH),
+    Fault(_NO_CARRY, ("conv_output_raw", "delta_rule"), instead(_from_zeros_for_a_chunk)),
+    *_forms("a reused slot inherits its old state", _inherited, _STATE, _BOTH),
+)

@@ -1,0 +1,128 @@
+"""Faults of the trunk that have shipped in other engines."""
+
+import pkgutil
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from tapgate.gates.mutants.inject import Original, loading, loading_rows, swapping
+from tapgate.gates.mutants.models import with_packed, with_spec
+from tapgate.gates.mutants.mutant import Mutant, wrapping
+from tapgate.gates.mutants.tap_trials import TRUNK
+from tapgate.model.engine.decode_pass import DecodePass
+from tapgate.model.file import ModelFile
+from tapgate.model.files.gguf.types import TYPES
+
+_delta_step = pkgutil.resolve_name("tapgate.kernels.deltanet.common:delta_step")
+
+
+def _l2_clamped(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return x * (1.0 / tl.maximum(tl.sqrt(tl.sum(x * x, axis=-1, keep_dims=True)), eps))
+
+
+def _l2_of_the_mean(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return x * (1.0 / tl.sqrt(tl.sum(x * x, axis=-1, keep_dims=True) / x.shape[len(x.shape) - 1] + eps))
+
+
+def _grouped_key_head(value_head: tl.tensor, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr) -> tl.tensor:
+    return value_head // (VALUE_HEADS // KEY_HEADS)
+
+
+def _delta_step_with_f16_output(
+    state: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    strength: tl.tensor,
+    log_decay: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tuple:
+    state, out = _delta_step(state, q, k, v, strength, log_decay, DIM)
+    return state, out.to(tl.float16).to(tl.float32)
+
+
+def _store_state_in_bf16(original: Original, p: DecodePass, layer: Any) -> None:
+    original(p, layer)
+    layer.states.copy_(layer.states.to(torch.bfloat16))
+
+
+def _leave_every_third_z(original: Original, p: DecodePass, layer: Any) -> None:
+    p.s.z.unflatten(1, (p.spec.value_heads, -1))[:, 2::3] = 0
+    original(p, layer)
+
+
+def _add_one(raw: np.ndarray) -> np.ndarray:
+    return (raw.view(np.float32) + 1).view(np.uint8)
+
+
+def _frequencies_from_head_width(model: ModelFile) -> ModelFile:
+    spec = model.spec
+    return with_spec(model, rope_base=spec.rope_base ** (spec.rope_dims / spec.head_dim))
+
+
+def _q5_k_as_q4_k(model: ModelFile) -> ModelFile:
+    """The two share their scales' layout, so the first bytes of each block read as a plausible Q4_K block."""
+    misread = {}
+    for name, stored in model.tensors.items():
+        if stored.type == "Q5_K":
+            blocks = model.raw(name).reshape(*stored.shape[:-1], -1, TYPES["Q5_K"].nbytes)
+            misread[name] = blocks[..., : TYPES["Q4_K"].nbytes].reshape(*stored.shape[:-1], -1)
+    return with_packed(model, misread, "Q4_K")
+
+
+_ZERO_CENTRED = (
+    ".attn_norm.weight",
+    "post_attention_norm.weight",
+    "q_norm.weight",
+    "k_norm.weight",
+    "output_norm.weight",
+)
+
+MUTANTS = (
+    Mutant(
+        "l2_norm_clamps", "L2 norm clamps by epsilon instead of adding it",
+        "q_conv_predelta-0", swapping("deltanet.common:l2_normalize", _l2_clamped), TRUNK, "ggml-org/llama.cpp#28068",
+    ),
+    Mutant(
+        "l2_norm_takes_the_mean", "L2 norm takes the mean, not the sum",
+        "q_conv_predelta-0", swapping("deltanet.common:l2_normalize", _l2_of_the_mean), TRUNK,
+        "1bit-MONSTER/1bit-MONSTER#2134",
+    ),
+    Mutant(
+        "value_heads_read_as_grouped", "tiled value heads read as grouped",
+        "attn_output-0", swapping("deltanet.common:key_head_of", _grouped_key_head), TRUNK, "sbryngelson/ANEForge#51",
+    ),
+    Mutant(
+        "norm_gains_get_one_twice", "+1 added to norm gains twice",
+        "attn_norm-0", loading_rows(_add_one, *_ZERO_CENTRED), TRUNK, "ml-explore/mlx-swift-lm#598",
+    ),
+    Mutant(
+        "rope_frequencies_from_head_width", "RoPE frequencies from the head width, not the rotary width",
+        "Qcur-3", loading(_frequencies_from_head_width), TRUNK, "pie-project/pie#603",
+    ),
+    Mutant(
+        "rope_turns_the_whole_head", "RoPE turns the whole head",
+        "Qcur-3", loading(lambda model: with_spec(model, rope_dims=model.spec.head_dim)), TRUNK,
+        "AI-Hypercomputer/maxtext#4764",
+    ),
+    Mutant(
+        "delta_output_in_f16", "delta output held in f16",
+        "attn_output-0", swapping("deltanet.common:delta_step", _delta_step_with_f16_output), TRUNK,
+        "vllm-project/vllm#54146",
+    ),
+    Mutant(
+        "state_in_bf16", "recurrent state held in bf16",
+        "new_state-0", wrapping(DecodePass, "delta", _store_state_in_bf16), TRUNK, "ollama/ollama#15865",
+    ),
+    Mutant(
+        "q5_k_experts_decoded_as_q4_k", "Q5_K experts decoded as Q4_K",
+        "ffn_moe_down-0", loading(_q5_k_as_q4_k), TRUNK, "gittensor-ai-lab/sparkinfer#224",
+    ),
+    Mutant(
+        "every_third_z_never_written", "every third value head's z never written",
+        "z-0", wrapping(DecodePass, "delta", _leave_every_third_z), TRUNK, "vllm-project/vllm-xpu-kernels#399",
+        model="3 value heads per key head",
+    ),
+)  # fmt: skip

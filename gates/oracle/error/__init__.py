@@ -1,0 +1,1 @@
+"""How far a right engine's rounding can move each op."""

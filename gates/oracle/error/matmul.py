@@ -1,0 +1,104 @@
+"""Matmuls against dense and routed weights, with the rounding of each precision."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapgate.gates import pins
+from tapgate.gates.oracle.error.estimate import Estimate, concat
+from tapgate.gates.oracle.error.precision import F16, FLOATS, Precision, eight_bit, rounding, underflow, unit
+from tapgate.gates.oracle.weights.gguf import Matrix, Weights, upload
+
+# On a CPU, ggml rounds activations in blocks of 32 for these, and of 256 for other quantized types. A GPU uses 32.
+_SMALL_BLOCKS = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"}
+# On a GPU, ggml multiplies these types' offsets by the sum of the activations before rounding, held in f16.
+_OFFSET = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q4_K", "Q5_K", "IQ1_S"}
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """Activations [..., K], with the variance that each part of a weight multiplies."""
+
+    value: Tensor
+    by_square: Tensor  # [..., K]: times each squared weight
+    by_peak: Tensor | None  # [..., K / 32]: times each block's largest squared weight
+    by_result: float  # times the squared result
+    constant: Tensor  # [..., 1]
+
+    def take(self, rows: Tensor) -> "_Operand":
+        peak = None if self.by_peak is None else self.by_peak[rows]
+        return _Operand(self.value[rows], self.by_square[rows], peak, self.by_result, self.constant[rows])
+
+
+def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
+    terms, squares = x.value.shape[-1], x.value.square()
+    summed = precision.accumulating(terms)
+    by_square, by_peak = x.variance, None
+    operands = FLOATS.get(precision.activations, torch.float32)
+    if precision.activations == "ggml":
+        if stored == "F32":  # TF32, which a GPU may truncate
+            summed += F16**2
+        elif stored == "F16":
+            operands, summed = torch.float16, summed + F16**2 * (1 + pins.HALF_SUM_GROWTH * terms)
+        elif stored == "BF16":
+            operands, summed = torch.bfloat16, summed + unit(torch.bfloat16) ** 2 / 3
+        else:
+            small = eight_bit(x.value, 32)
+            by_square = by_square + (small if stored in _SMALL_BLOCKS else eight_bit(x.value, 256).maximum(small))
+            summed += F16**2 / 3
+            if stored in _OFFSET:
+                sums = x.value.unflatten(-1, (-1, 32)).sum(-1)
+                by_peak = small.unflatten(-1, (-1, 32)).sum(-1) + rounding(sums.square(), torch.float16)
+    by_square = by_square + rounding(squares, operands, times=2) + squares * summed
+    tiny_weights = squares.sum(-1, keepdim=True) * underflow(operands) ** 2
+    result = summed + unit(precision.working) ** 2 / 3
+    return _Operand(x.value, by_square, by_peak, result, tiny_weights + underflow(precision.working) ** 2)
+
+
+def _weighted(variance: Tensor, squares: Tensor) -> Tensor:
+    """variance @ squares.T in f32, each row scaled into its range."""
+    scale = variance.amax(-1, keepdim=True).clamp(min=1e-300)
+    return ((variance / scale).float() @ squares.mT) * scale
+
+
+def _product(x: _Operand, matrix: Matrix) -> Estimate:
+    y = x.value @ matrix.value.mT
+    variance = _weighted(x.by_square, matrix.squares) + y.square() * x.by_result + x.constant
+    if x.by_peak is not None:
+        variance += _weighted(x.by_peak, matrix.block_peaks)
+    return Estimate(y, variance)
+
+
+def linear(x: Estimate, weights: Weights, name: str, precision: Precision) -> Estimate:
+    """x [R, K] times the matrix [N, K]."""
+    operand = _operand(x, weights.model.tensors[name].type, precision)
+    return concat([_product(operand, block) for block in weights.row_blocks(name)], -1)
+
+
+def routed(x: Estimate, chosen: Tensor, weights: Weights, name: str, precision: Precision) -> Estimate:
+    """x [R, K], or [R, used, K], times the matrix of each expert in chosen [R, used]: [R, used, N]."""
+    rows, used = chosen.shape
+    operand = _operand(x.map(lambda t: t.flatten(0, -2)), weights.model.tensors[name].type, precision)
+    pairs_per_input = used if x.value.ndim == 2 else 1
+    experts, table, counts = _pairs_by_expert(chosen)
+    # One spare row takes the padding's results.
+    value = x.value.new_empty(rows * used + 1, weights.model.tensors[name].shape[1])
+    variance = torch.empty_like(value)
+    step = weights.experts_at_once(name)
+    for start in range(0, len(experts), step):
+        pairs = table[start : start + step, : int(counts[start : start + step].max())]
+        inputs = operand.take(pairs.clamp(max=rows * used - 1) // pairs_per_input)
+        y = _product(inputs, weights.experts(name, experts[start : start + step]))
+        value[pairs], variance[pairs] = y.value, y.variance
+    return Estimate(value, variance).map(lambda t: t[:-1].unflatten(0, (rows, used)))
+
+
+def _pairs_by_expert(chosen: Tensor) -> tuple[Tensor, Tensor, np.ndarray]:
+    """The experts that are touched, a padded table of the (row, choice) pairs of each, and how many each has."""
+    flat = chosen.flatten().cpu().numpy()
+    experts, counts = np.unique(flat, return_counts=True)
+    table = np.full((len(experts), counts.max()), len(flat))
+    table[np.arange(counts.max()) < counts[:, None]] = np.argsort(flat, kind="stable")
+    return upload(torch.from_numpy(experts), chosen.device), upload(torch.from_numpy(table), chosen.device), counts

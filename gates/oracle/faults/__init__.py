@@ -1,8 +1,0 @@
-"""Faults that have shipped in real engines, each as a change to the oracle's graph.
-
-They serve to name a failure, and to tell which faults a pass does not rule out. They never decide a verdict.
-"""
-
-from tapgate.gates.oracle.faults import draft, state, trunk
-
-FAULTS = (*trunk.FAULTS, *draft.FAULTS, *state.FAULTS)

@@ -1,0 +1,1 @@
+"""The oracle's ops as a graph, and the history that they read."""

@@ -1,0 +1,156 @@
+"""The history that a run of steps implies: which rows each row comes after, and which hidden row feeds the draft.
+
+Long steps are cut into pieces, so that the memory for judging does not grow with a step's length.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tapgate.model.errors import BadInput
+from tapgate.refsets.steps import Step
+
+PIECE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows start to stop of a piece."""
+
+    piece: "RowChunk"
+    start: int
+    stop: int
+
+
+History = tuple[Rows, ...]  # consecutive positions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowChunk:
+    """Consecutive rows of one step."""
+
+    index: int
+    step: int | None  # None for draft rows that the engine should have written, and no step did
+    offset: int  # of its first row in the step
+    last: bool  # it ends the step
+    graph: str
+    slot: int
+    tokens: tuple[int, ...]
+    start: int  # position
+    earlier: History  # the slot's rows below `start`
+    feed: History  # of a draft: the hidden rows that it takes. One short where the first row takes zeros
+    chained: bool
+    replaces: Rows | None  # the last rows of the slot's previous use, if this piece starts it afresh
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens)
+
+
+def _between(history: History, start: int, stop: int) -> History:
+    """Positions start to stop of a history that begins at position 0."""
+    found, position = [], 0
+    for rows in history:
+        first, last = max(start - position, 0), min(stop - position, rows.stop - rows.start)
+        if first < last:
+            found.append(
+                rows
+                if last - first == rows.stop - rows.start
+                else Rows(rows.piece, rows.start + first, rows.start + last)
+            )
+        position += rows.stop - rows.start
+    return tuple(found)
+
+
+def _length(history: History) -> int:
+    return sum(rows.stop - rows.start for rows in history)
+
+
+def _tokens(history: History) -> tuple[int, ...]:
+    return tuple(token for rows in history for token in rows.piece.tokens[rows.start : rows.stop])
+
+
+class Timeline:
+    """The pieces of a run, in order."""
+
+    def __init__(self, steps: Sequence[Step], pairing: str, vocab: int) -> None:
+        self.steps = steps
+        self.pieces: list[RowChunk] = []
+        self._shift = int(pairing == "shifted")
+        self._written: dict[tuple[str, int], History] = defaultdict(tuple)
+        self._kept: dict[int, int] = defaultdict(int)  # trunk rows of each slot
+        for index, step in enumerate(steps):
+            if max(step.tokens) >= vocab:
+                raise BadInput(f"step {index}: token {max(step.tokens)} is outside the model's vocabulary of {vocab}")
+            if step.graph == "trunk":
+                self._trunk(index, step)
+            else:
+                self._draft(index, step)
+
+    def _trunk(self, index: int, step: Step) -> None:
+        if step.start not in (0, self._kept[step.slot]):
+            raise BadInput(
+                f"step {index} starts at position {step.start}, but its slot has kept {self._kept[step.slot]} rows"
+            )
+        if step.start == 0:
+            self._written["draft", step.slot] = ()
+        self._add(index, step, ())
+        self._kept[step.slot] = step.start + step.keep
+
+    def _draft(self, index: int, step: Step) -> None:
+        written = _length(self._written["draft", step.slot])
+        if step.chained:
+            if not 0 < step.start <= written:
+                raise BadInput(f"step {index} is chained at position {step.start}, but no draft row comes before it")
+            self._add(index, step, _between(self._written["draft", step.slot], step.start - 1, step.start))
+            return
+        trunk = self._written["trunk", step.slot]
+        if (needed := step.start + step.rows - 1 + self._shift) > _length(trunk):
+            raise BadInput(
+                f"step {index}: the draft needs the trunk's hidden row at position {needed - 1}, but slot {step.slot} "
+                f"has had {_length(trunk)} rows. Check the pairing, and that chained steps are marked"
+            )
+        if written < step.start:
+            tokens = _tokens(_between(trunk, written + self._shift, step.start + self._shift))
+            tokens += step.tokens[: step.start - written - len(tokens)]
+            missing = Step("draft", step.slot, tokens, tuple(range(written, step.start)), len(tokens))
+            self._add(None, missing, self._hidden(missing))
+        self._add(index, replace(step, tokens=self._known_tokens(index, step)), self._hidden(step))
+
+    def _hidden(self, step: Step) -> History:
+        first = step.start - 1 + self._shift
+        return _between(self._written["trunk", step.slot], first, first + step.rows)
+
+    def _known_tokens(self, index: int, step: Step) -> tuple[int, ...]:
+        """A draft row that is kept takes the token that the trunk kept there, whatever the step says."""
+        first, kept = step.start + self._shift, self._kept[step.slot]
+        known = _tokens(_between(self._written["trunk", step.slot], first, min(first + step.keep, kept)))
+        if self._shift and step.keep > 1 and first + step.keep == kept + 1:  # the next chunk's first token
+            later = (s for s in self.steps[index:] if s.graph == "trunk" and s.slot == step.slot)
+            if (following := next(later, None)) and following.start == kept:
+                known += following.tokens[:1]
+        return known + step.tokens[len(known) :]
+
+    def _add(self, index: int | None, step: Step, feed: History) -> None:
+        written = self._written[step.graph, step.slot]
+        history = _between(written, 0, step.start)
+        size = PIECE_ROWS if step.tapped else step.rows
+        zeros = step.rows - _length(feed)
+        for offset in range(0, step.rows, size):
+            piece = RowChunk(
+                index=len(self.pieces),
+                step=index,
+                offset=offset,
+                last=offset + size >= step.rows,
+                graph=step.graph,
+                slot=step.slot,
+                tokens=step.tokens[offset : offset + size],
+                start=step.start + offset,
+                earlier=history,
+                feed=_between(feed, offset - zeros, offset + size - zeros),
+                chained=step.chained,
+                replaces=written[-1] if written and not history else None,
+            )
+            self.pieces.append(piece)
+            history += (Rows(piece, 0, piece.rows),)
+        self._written[step.graph, step.slot] = history

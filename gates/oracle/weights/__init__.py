@@ -1,0 +1,1 @@
+"""The oracle's float64 view of a model's weights."""

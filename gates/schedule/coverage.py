@@ -1,0 +1,96 @@
+"""The cases that a schedule must reach, grouped under the clause that answers for them."""
+
+from dataclasses import dataclass
+
+from tapgate.gates.schedule import schedules as tracks
+from tapgate.gates.schedule.run import Run, Turn
+from tapgate.model.generate.speculative import DRAFTED, PLAIN
+from tapgate.model.memory.plan import EngineConfig
+
+NATURAL_KEEP = "plain pass after the draft's own multi-row keep"
+AFTER_REJECTION = "drafted pass after a rejection"
+AFTER_PLAIN = "drafted pass after a plain pass"
+STOP = "end of text"
+STOP_INSIDE = "end of text inside accepted drafts"
+LIMIT = "token limit"
+LIMIT_INSIDE = "token limit inside accepted drafts"
+EDGE = "pass that fills the context"
+DRAFTED_EDGE = "drafted pass up to the context's last row"
+SHORT = "first pass after a prompt of one or two tokens"
+REUSED = "reused slot that was filled with NaN"
+OPTIONAL = {NATURAL_KEEP}  # a file's draft may never be accepted
+
+
+def _plain_after(rows: int) -> str:
+    return f"plain pass after a keep of {rows}"
+
+
+def _forced(rows: int) -> str:
+    return f"scripted keep of {rows}"
+
+
+def by_clause(setup: EngineConfig) -> dict[str, list[str]]:
+    """A clause whose list is empty cannot apply to this setup."""
+    drafts, keeps = setup.depth > 0, range(1, setup.depth + 2)
+    mixes = [tracks.ABSENT, tracks.WITHOUT_FIRST, tracks.MOVED] + [tracks.SHARED, tracks.TOGETHER] * drafts
+    return {
+        "plain_pass_follows_multirow_keep": [NATURAL_KEEP, *map(_plain_after, keeps[1:])] * drafts,
+        "every_keep_count_rolls_back": [*map(_forced, keeps), AFTER_REJECTION, AFTER_PLAIN] * drafts,
+        "end_of_text_ends_the_text": [STOP_INSIDE if drafts else STOP],
+        "token_limit_ends_the_text": [LIMIT_INSIDE if drafts else LIMIT],
+        "context_fills_to_its_edge": [EDGE] + [DRAFTED_EDGE] * drafts,
+        "very_short_prompt_runs": [SHORT],
+        "reused_slot_forgets_its_past": [REUSED],
+        "slots_share_passes": mixes * (setup.slots > 1),
+    }
+
+
+@dataclass(frozen=True)
+class Due:
+    """What a turn must give, worked out from the plain run and the turn's proposals."""
+
+    tokens: list[int]
+    finish: str | None
+    agreed: int  # rows that it would keep if nothing ended the text
+
+
+def due(run: Run, turn: Turn, ctx: int) -> Due:
+    track = run.track
+    ahead = track.truth.tokens[turn.done :]
+    agreed = 1
+    while agreed <= min(len(turn.proposals), len(ahead)) and turn.proposals[agreed - 1] == ahead[agreed - 1]:
+        agreed += 1
+    for taken, token in enumerate(ahead[:agreed], 1):
+        total = turn.done + taken
+        ends = {
+            "stop": token in track.stop,
+            "limit": total == track.limit,
+            "context": len(track.truth.prompt) + total > ctx,
+        }
+        if finish := next((name for name, reached in ends.items() if reached), None):
+            return Due(ahead[:taken], finish, agreed)
+    return Due(ahead[:agreed], None, agreed)
+
+
+def reached(run: Run, index: int, owed: Due, ctx: int) -> set[str]:
+    """The cases that turn `index` of a run is an instance of."""
+    turn, before = run.turns[index], run.turns[max(index - 1, 0)]
+    kind, kind_before = (each.move and each.move.kind for each in (turn, before))
+    prompt, cut = len(run.track.truth.prompt), len(owed.tokens) < owed.agreed
+    after_keep = kind is PLAIN and len(before.tokens) > 1
+    found = {
+        _plain_after(len(before.tokens)): after_keep,
+        NATURAL_KEEP: after_keep and before.script is None,
+        _forced(owed.agreed): turn.script is not None and not cut,
+        AFTER_REJECTION: kind is DRAFTED and len(before.tokens) <= len(before.proposals),
+        AFTER_PLAIN: kind is DRAFTED and kind_before is PLAIN,
+        STOP: owed.finish == "stop",
+        STOP_INSIDE: owed.finish == "stop" and cut,
+        LIMIT: owed.finish == "limit",
+        LIMIT_INSIDE: owed.finish == "limit" and cut,
+        EDGE: owed.finish == "context" and index > 0,
+        DRAFTED_EDGE: kind is DRAFTED and prompt + turn.done + len(turn.proposals) == ctx,
+        SHORT: prompt <= 2 and index == 1,
+        REUSED: run.schedule.dirty and (index == 0 or not turn.tokens),
+    }
+    return turn.cases | {case for case, happened in found.items() if happened}

@@ -1,0 +1,133 @@
+"""What a schedule is made of. A track is one text and the moves that its slot makes, pass by pass."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from tapgate.model.generate.sampling_params import Sampling
+from tapgate.model.generate.speculative import DRAFTED, PLAIN, Kind
+
+
+@dataclass(frozen=True)
+class Move:
+    """A slot's part in one pass. With `keep`, its proposals are scripted so that the trunk agrees with `keep - 1`."""
+
+    kind: Kind
+    keep: int | None = None
+
+
+NATURAL, STEP = Move(DRAFTED), Move(PLAIN)
+
+
+def keeping(rows: int) -> Move:
+    return Move(DRAFTED, rows)
+
+
+@dataclass(eq=False)
+class Truth:
+    """A prompt's plain run, alone and with no limit or stop token, and a straight walk of the draft over it."""
+
+    prompt: list[int]
+    sampling: Sampling
+    tokens: list[int]
+    logits: Tensor  # [token, vocab]: those from which each token was drawn
+    draft_cache: Tensor | None = None  # [position, channel]
+    draft_logits: Tensor | None = None  # [token, vocab]: the draft's output when it is fed each token
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    name: str
+    truth: Truth
+    moves: Sequence[Move]
+    limit: int | None = None
+    stop: tuple[int, ...] = ()
+
+
+Beat = dict[int, Track | Move]  # by slot: tracks that start, or the moves of one pass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    title: str
+    beats: list[Beat]
+    dirty: bool = False  # each slot is filled with NaN before a track starts in it; otherwise with zeros
+    alone: bool = False
+
+
+def solo(track: Track) -> Schedule:
+    parts: list[Track | Move] = [track, *track.moves]
+    return Schedule(f"{track.name}, alone", [{0: part} for part in parts], alone=True)
+
+
+def weave(title: str, tracks: Sequence[Track], slots: int, rng: random.Random, absence: float) -> Schedule:
+    """Run the tracks side by side. Each takes the next free slot, and sits out a pass with probability `absence`."""
+    waiting = list(tracks)
+    left: dict[int, list[Move]] = {slot: [] for slot in range(slots)}
+    beats: list[Beat] = []
+    while waiting or any(left.values()):
+        for slot in rng.sample(range(slots), slots):
+            if waiting and not left[slot]:
+                beats.append({slot: waiting[0]})
+                left[slot] = list(waiting.pop(0).moves)
+        present = [slot for slot in rng.sample(range(slots), slots) if left[slot] and rng.random() >= absence]
+        if present:
+            beats.append({slot: left[slot].pop(0) for slot in present})
+    return Schedule(title, beats, dirty=True)
+
+
+SHARED = "drafted and plain slots in one pass"
+TOGETHER = "several drafted slots in one pass"
+ABSENT = "a slot sits out a pass, then goes on"
+WITHOUT_FIRST = "a pass without slot 0, which then goes on"
+MOVED = "a pass shape straight away reused by other slots"
+
+
+@dataclass
+class Mixing:
+    """Names the cases that depend on who takes part in a pass."""
+
+    previous: dict[int, Kind] = field(default_factory=dict)
+    sat_out: set[int] = field(default_factory=set)
+    started: set[int] = field(default_factory=set)
+
+    def start(self, slot: int) -> None:
+        self.started.add(slot)
+        self.sat_out.discard(slot)
+        self.previous = {}
+
+    def cases(self, kinds: dict[int, Kind]) -> dict[int, set[str]]:
+        mixed = len(set(kinds.values())) > 1
+        same_shape = sorted(kind.value for kind in kinds.values()) == sorted(k.value for k in self.previous.values())
+        found = {}
+        for slot in kinds:
+            returns = slot in self.sat_out
+            reached = {
+                SHARED: mixed,
+                TOGETHER: list(kinds.values()).count(DRAFTED) > 1,
+                ABSENT: returns,
+                WITHOUT_FIRST: returns and slot == 0,
+                MOVED: same_shape and kinds != self.previous,
+            }
+            found[slot] = {case for case, happened in reached.items() if happened}
+        self.previous, self.sat_out = kinds, self.started - kinds.keys()
+        return found
+
+
+def mixing_cases(schedule: Schedule) -> set[str]:
+    mixing = Mixing()
+    found: set[str] = set()
+    for beat in schedule.beats:
+        if kinds := {slot: move.kind for slot, move in beat.items() if isinstance(move, Move)}:
+            found.update(*mixing.cases(kinds).values())
+        for slot in beat.keys() - kinds.keys():
+            mixing.start(slot)
+    return found
+
+
+def thorough_weave(title: str, tracks: Sequence[Track], slots: int) -> Schedule:
+    """Of many weaves, the shortest that reaches the most ways of mixing slots. Nothing is run to find it."""
+    candidates = (weave(title, tracks, slots, random.Random(seed), 0.3) for seed in range(200))
+    return min(candidates, key=lambda schedule: (-len(mixing_cases(schedule)), len(schedule.beats)))

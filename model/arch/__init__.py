@@ -1,0 +1,1 @@
+"""What each architecture's files hold: their keys and tensors."""

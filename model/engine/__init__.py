@@ -1,0 +1,1 @@
+"""The Triton engine. `forward.py` is the whole forward pass."""

@@ -1,0 +1,20 @@
+"""The lengths at which the kernels change from one tile or split to the next."""
+
+from dataclasses import dataclass
+
+from tapgate.kernels.runtime import tiles
+from tapgate.model.spec import Spec
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    decode_rows: int  # a decode pass with more rows takes several tiles
+    prefill_rows: int  # a chunk with more rows takes several tiles in every kernel
+    expert_rows: int  # an expert with more of a chunk's rows takes several tiles
+    positions: tuple[int, ...]  # where attention takes a second split, and where a split takes a second read
+
+
+def boundaries(spec: Spec) -> Boundaries:
+    grouped = tiles.GROUP_PAIRS // spec.experts_used if spec.experts else 0
+    prefill = max(tiles.MATMUL_ROWS, tiles.ROWWISE_ROWS, tiles.QUERY_ROWS, tiles.KEY_ROWS, grouped)
+    return Boundaries(tiles.DECODE_ROWS, prefill, tiles.EXPERT_ROWS, (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS))

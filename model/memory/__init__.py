@@ -1,0 +1,1 @@
+"""Planning and allocating GPU and host memory."""

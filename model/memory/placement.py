@@ -1,0 +1,233 @@
+"""Floors, and where a configuration goes in a given room. All byte counts come from `make_plan`."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tapgate.model.device import Device
+from tapgate.model.errors import BadInput
+from tapgate.model.file import ModelFile
+from tapgate.model.memory import available as rooms
+from tapgate.model.memory.available import memory_cap
+from tapgate.model.memory.plan import EngineConfig, Plan, make_plan
+from tapgate.model.memory.units import exact_size, format_size
+
+__all__ = [
+    "MemoryBudget",
+    "Placement",
+    "UnderFloor",
+    "card_floor",
+    "card_need",
+    "fit",
+    "host_floor",
+    "memory_cap",
+    "place",
+]
+
+# What torch's allocator holds on a GPU besides the plan's buffers.
+GRAPH_BYTES = 64 << 10  # generator state, which it saves for captured graphs
+ROUNDING_BYTES = 44 << 20  # each of two arenas may leave most of a 20 MiB segment idle, and small tensors take 4 MiB
+
+LEAST_CHUNK = 256
+OFFLOAD_CHUNK = 1024  # every chunk reads the offloaded experts again, so a chunk this long is worth more offload
+
+
+class UnderFloor(BadInput):
+    """A room is smaller than the configuration's floor."""
+
+    def __init__(self, message: str, side: str, floor: int) -> None:
+        super().__init__(message)
+        self.side = side  # "card" or "host"
+        self.floor = floor
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """The user's flags. `place` reads a missing room from the machine; `fit` takes it as unlimited."""
+
+    room: int | None = None
+    host_room: int | None = None
+    n_cpu_moe: int | None = None
+
+    @staticmethod
+    def of(flags: Any) -> "MemoryBudget":
+        return MemoryBudget(flags.room, flags.host_room, flags.n_cpu_moe)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A setup that fits, and its plan."""
+
+    setup: EngineConfig
+    plan: Plan
+    room: int | None
+    notice: str | None  # what was done to make it fit
+
+
+def place(model: ModelFile, setup: EngineConfig, limits: MemoryBudget, device: Device, reserve: int = 0) -> Placement:
+    """Fit `setup` to this machine, keeping `reserve` bytes of the GPU free, or refuse before any allocation."""
+    room, available = limits.room, rooms.host_room()
+    if device.is_gpu:
+        free = rooms.card_room(device)
+        room = free if room is None else min(room, free)
+    host_room = available if limits.host_room is None else limits.host_room
+    placed = fit(model, setup, MemoryBudget(room, host_room, limits.n_cpu_moe), reserve)
+    both = placed.plan.card_bytes + placed.plan.host_bytes
+    if not device.is_gpu and available is not None and both > available:
+        raise BadInput(
+            f"on the CPU the GPU's share is in host memory too: {describe(placed.setup)} needs "
+            f"{format_size(both)}, and {format_size(available)} is available"
+        )
+    return placed
+
+
+def fit(model: ModelFile, setup: EngineConfig, limits: MemoryBudget, reserve: int = 0) -> Placement:
+    """Choose the offload and the prefill chunk for the given rooms. Context, slots and depth are never changed."""
+    if shortfall := _shortfall(model, setup, limits, reserve):
+        side, floor, room = shortfall
+        at_room = f" at a GPU room of {format_size(limits.room)}" if side == "host" and limits.room else ""
+        reserved = f", {format_size(reserve)} of it for the oracle" if side == "card" and reserve else ""
+        raise UnderFloor(
+            f"the {side} floor for {describe(setup)}{at_room} is {exact_size(floor)}{reserved}, and the {side} room "
+            f"is {exact_size(room)}. What would fit: {'; '.join(_remedies(model, setup, limits, reserve))}",
+            side,
+            floor,
+        )
+    room_left = None if limits.room is None else limits.room - reserve
+    chosen = _choose(model, setup, replace(limits, room=room_left))
+    plan = make_plan(model, chosen)
+    return Placement(chosen, plan, limits.room, _notice(setup, chosen, plan))
+
+
+def card_need(plan: Plan) -> int:
+    """The room that a plan takes on a GPU. The CUDA context is not counted."""
+    return plan.card_bytes + GRAPH_BYTES + ROUNDING_BYTES
+
+
+def card_floor(model: ModelFile, setup: EngineConfig, n_cpu_moe: int | None = None) -> int:
+    """The least GPU room in which `setup` runs: the shortest chunk and, unless set by hand, all experts offloaded."""
+    offloads = _offloads(model, setup, n_cpu_moe)
+    return min(_need(model, _chunked(setup, LEAST_CHUNK, n)) for n in {offloads[0], offloads[-1]})
+
+
+def host_floor(model: ModelFile, setup: EngineConfig, room: int | None, n_cpu_moe: int | None = None) -> int:
+    """The least host room at a GPU room. Under the GPU floor, it is that of the GPU floor."""
+    least = _least_offload(model, setup, LEAST_CHUNK, room, n_cpu_moe)
+    most = _chunked(setup, LEAST_CHUNK, _offloads(model, setup, n_cpu_moe)[-1])
+    return make_plan(model, least or most).host_bytes
+
+
+def expert_blocks(model: ModelFile, setup: EngineConfig) -> int:
+    """How many blocks have routed experts to offload. The draft's is the last."""
+    return model.spec.layers + setup.with_draft if model.spec.experts else 0
+
+
+def describe(setup: EngineConfig) -> str:
+    """A setup as the flags that ask for it."""
+    return f"-c {setup.ctx} --parallel {setup.slots} --mtp {setup.depth}"
+
+
+def _need(model: ModelFile, setup: EngineConfig) -> int:
+    return card_need(make_plan(model, setup))
+
+
+def _chunked(setup: EngineConfig, chunk: int, n_cpu_moe: int) -> EngineConfig:
+    return replace(setup, chunk=min(setup.chunk, chunk), n_cpu_moe=n_cpu_moe)
+
+
+def _offloads(model: ModelFile, setup: EngineConfig, n_cpu_moe: int | None) -> range:
+    """The counts of offloaded blocks to choose from. As in llama.cpp, a count past the last block means all."""
+    blocks = expert_blocks(model, setup)
+    if n_cpu_moe is None:
+        return range(min(setup.n_cpu_moe, blocks), blocks + 1)
+    if n_cpu_moe < 0:
+        raise BadInput(f"--n-cpu-moe must be 0 or more, not {n_cpu_moe}")
+    return range(min(n_cpu_moe, blocks), min(n_cpu_moe, blocks) + 1)
+
+
+def _least_offload(
+    model: ModelFile, setup: EngineConfig, chunk: int, room: int | None, n_cpu_moe: int | None
+) -> EngineConfig | None:
+    def fits(n: int) -> bool:
+        return room is None or _need(model, _chunked(setup, chunk, n)) <= room
+
+    offloads = _offloads(model, setup, n_cpu_moe)
+    index = 0 if fits(offloads[0]) else bisect_left(offloads, True, lo=1, key=fits)
+    return _chunked(setup, chunk, offloads[index]) if index < len(offloads) else None
+
+
+def _choose(model: ModelFile, setup: EngineConfig, limits: MemoryBudget) -> EngineConfig:
+    """The least offload, a little more if that buys a useful chunk, then the longest chunk in what is left."""
+
+    def fits(candidate: EngineConfig) -> bool:
+        plan = make_plan(model, candidate)
+        return _within(card_need(plan), limits.room) and _within(plan.host_bytes, limits.host_room)
+
+    chosen = _least_offload(model, setup, LEAST_CHUNK, limits.room, limits.n_cpu_moe)
+    assert chosen is not None  # the room is at the floor or above
+    if chosen.n_cpu_moe:
+        longer = _least_offload(model, setup, OFFLOAD_CHUNK, limits.room, limits.n_cpu_moe)
+        chosen = longer if longer and fits(longer) else chosen
+    chunk = setup.chunk
+    while chunk > chosen.chunk and not fits(replace(chosen, chunk=chunk)):
+        chunk = 1 << (chunk - 1).bit_length() - 1
+    return replace(chosen, chunk=max(chunk, chosen.chunk))
+
+
+def _within(size: int, room: int | None) -> bool:
+    return room is None or size <= room
+
+
+def _shortfall(
+    model: ModelFile, setup: EngineConfig, limits: MemoryBudget, reserve: int
+) -> tuple[str, int, int] | None:
+    """The side, floor and room of the first room that is too small."""
+    room = limits.room
+    if room is not None and room < (floor := card_floor(model, setup, limits.n_cpu_moe) + reserve):
+        return "card", floor, room
+    floor = host_floor(model, setup, None if room is None else room - reserve, limits.n_cpu_moe)
+    if limits.host_room is not None and limits.host_room < floor:
+        return "host", floor, limits.host_room
+    return None
+
+
+def _remedies(model: ModelFile, setup: EngineConfig, limits: MemoryBudget, reserve: int) -> list[str]:
+    """Flags, each of which alone makes the run fit."""
+
+    def fits(candidate: EngineConfig, within: MemoryBudget = limits) -> bool:
+        return _shortfall(model, candidate, within, reserve) is None
+
+    found = []
+    if limits.n_cpu_moe is not None and fits(setup, free := replace(limits, n_cpu_moe=None)):
+        found.append(f"--n-cpu-moe {fit(model, setup, free, reserve).setup.n_cpu_moe}")
+    if slots := _largest(range(1, setup.slots), lambda n: fits(replace(setup, slots=n))):
+        found.append(f"--parallel {slots}")
+    if ctx := _largest(range(1, setup.ctx), lambda n: fits(replace(setup, ctx=n))):
+        found.append(f"-c {ctx}")
+    if (depth := _largest(range(setup.depth), lambda n: fits(replace(setup, depth=n)))) is not None:
+        found.append(f"--mtp {depth}")
+    least = replace(setup, slots=1, depth=0, ctx=1)
+    if not found and (ctx := _largest(range(1, setup.ctx + 1), lambda n: fits(replace(least, ctx=n)))):
+        found.append(describe(replace(least, ctx=ctx)))
+    room = max(limits.room or 0, card_floor(model, setup, limits.n_cpu_moe) + reserve)
+    host = host_floor(model, setup, None if limits.room is None else room - reserve, limits.n_cpu_moe)
+    sizes = (("--room", room, limits.room), ("--host-room", host, limits.host_room))
+    return [*found, " ".join(f"{flag} {size}" for flag, size, given in sizes if not _within(size, given))]
+
+
+def _largest(values: range, fits: Callable[[int], bool]) -> int | None:
+    index = bisect_left(values, True, key=lambda value: not fits(value))
+    return values[index - 1] if index else None
+
+
+def _notice(asked: EngineConfig, chosen: EngineConfig, plan: Plan) -> str | None:
+    changes = []
+    if chosen.n_cpu_moe:
+        changes.append(
+            f"the routed experts of {chosen.n_cpu_moe} block{'s' * (chosen.n_cpu_moe > 1)} stay on the host "
+            f"({format_size(plan.host_bytes)})"
+        )
+    if chosen.prefill_rows < asked.prefill_rows:
+        changes.append(f"prefill takes {chosen.chunk} rows at a time")
+    return f"placement: {', and '.join(changes)}" if changes else None

@@ -1,0 +1,139 @@
+"""Every buffer that an engine allocates, worked out from the header alone. No torch."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tapgate.kernels.formats.layouts import LAYOUTS, UNIT
+from tapgate.model.engine.weight_groups import ROUTED, Part, block_part, draft_part, outer_part
+from tapgate.model.errors import BadInput
+from tapgate.model.file import ModelFile
+from tapgate.model.memory.buffers import ITEMS, Buffer
+from tapgate.model.memory.sampler_plan import sampling_buffers
+from tapgate.model.memory.scratch_plan import scratch_buffers
+from tapgate.model.spec import Spec
+
+ALIGNMENT = 256
+MAX_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """What an engine is built for."""
+
+    ctx: int = 4096  # positions in each slot
+    slots: int = 1
+    depth: int = 0  # a decode pass takes up to depth + 1 rows of a slot
+    chunk: int = 4096  # most rows of a prefill pass
+    n_cpu_moe: int = 0  # the routed experts of this many blocks, from the first, stay on the host
+    draft: bool | None = None  # load the draft; by default, when depth > 0
+
+    @property
+    def with_draft(self) -> bool:
+        return self.depth > 0 if self.draft is None else self.draft
+
+    @property
+    def prefill_rows(self) -> int:
+        return min(self.chunk, self.ctx)
+
+    @property
+    def decode_rows(self) -> int:
+        return self.slots * (self.depth + 1)
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`loaded` is filled from the file; `working` is allocated after it."""
+
+    loaded: tuple[Buffer, ...]
+    working: tuple[Buffer, ...]
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.loaded + self.working
+
+    def items(self, host: bool = False) -> dict[str, int]:
+        """Bytes of each item on the GPU, or on the host."""
+        sizes = dict.fromkeys(ITEMS, 0)
+        for buffer in self.buffers:
+            if buffer.host == host:
+                sizes[buffer.item] += aligned(buffer.nbytes)
+        return sizes
+
+    @property
+    def card_bytes(self) -> int:
+        return sum(self.items().values())
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.items(host=True).values())
+
+
+def _part_buffers(model: ModelFile, part: Part, item: str, offload: bool = False) -> Iterator[Buffer]:
+    for role, segments in part.stacks.items():
+        for segment in segments:
+            if segment.columns % UNIT:
+                raise BadInput(f"{segment.names[0]} is {segment.columns} wide; the kernels need a multiple of {UNIT}")
+            yield Buffer(segment.key, item, "int32", segment.shape, host=offload and role in ROUTED)
+            if words := LAYOUTS[segment.type].table_words:
+                yield Buffer(f"codebook.{segment.type}", item, "int32", (words,))
+    for name in part.vectors.values():
+        yield Buffer(name, item, "float32", (math.prod(model.tensors[name].shape),))
+
+
+def weight_buffers(model: ModelFile, setup: EngineConfig) -> Iterator[Buffer]:
+    layers = model.spec.layers
+    yield Buffer("rope.turns", "weights", "float64", (model.spec.rope_dims // 2,))
+    yield from _part_buffers(model, outer_part(model), "weights")
+    for index in range(layers):
+        yield from _part_buffers(model, block_part(model, index), "weights", index < setup.n_cpu_moe)
+    if setup.with_draft:
+        yield from _part_buffers(model, draft_part(model), "draft")
+        yield from _part_buffers(model, block_part(model, layers), "draft", layers < setup.n_cpu_moe)
+
+
+def cache_buffers(spec: Spec, setup: EngineConfig) -> Iterator[Buffer]:
+    """A `.saved` buffer directly follows its namesake, and the two are used as one ring."""
+    slots, deltas = setup.slots, sum(spec.recurrent)
+    state = (spec.value_heads, spec.delta_dim, spec.delta_dim)
+    yield Buffer("lengths", "scratch", "int32", (slots,))
+    yield Buffer("carry", "scratch", "float32", (slots, spec.width))
+    yield Buffer("kv", "kv_cache", "float16", (spec.layers - deltas, 2, slots, spec.kv_heads, setup.ctx, spec.head_dim))
+    yield Buffer("state", "recurrent_state", "float32", (deltas, slots, 1, *state))
+    yield Buffer("state.saved", "rollback", "float32", (deltas, slots, setup.depth, *state))
+    yield Buffer("conv", "recurrent_state", "float32", (deltas, slots, spec.conv_width, spec.conv_channels))
+    yield Buffer("conv.saved", "rollback", "float32", (deltas, slots, setup.depth, spec.conv_channels))
+    if setup.with_draft:
+        yield Buffer("draft.kv", "draft", "float16", (2, slots, spec.kv_heads, setup.ctx, spec.head_dim))
+
+
+def _distinct(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
+    """A shared tensor is charged to its first user."""
+    first: dict[str, Buffer] = {}
+    for buffer in buffers:
+        first.setdefault(buffer.name, buffer)
+    return tuple(first.values())
+
+
+def _check(model: ModelFile, setup: EngineConfig) -> None:
+    for name, value in (("context", setup.ctx), ("number of slots", setup.slots), ("prefill chunk", setup.chunk)):
+        if value < 1:
+            raise BadInput(f"the {name} must be at least 1, not {value}")
+    if not 0 <= setup.depth <= MAX_DEPTH:
+        raise BadInput(f"the draft depth must be from 0 to {MAX_DEPTH}, not {setup.depth}")
+    if setup.with_draft and not model.spec.has_draft:
+        raise BadInput(f"this file cannot draft: {model.no_draft_reason}")
+    for name, dim in (("attention", model.spec.head_dim), ("delta", model.spec.delta_dim)):
+        if dim < 16 or dim & (dim - 1):
+            raise BadInput(f"{name} heads are {dim} wide; the kernels need a power of two, 16 or more")
+
+
+def make_plan(model: ModelFile, setup: EngineConfig) -> Plan:
+    _check(model, setup)
+    spec = model.spec
+    working = (*cache_buffers(spec, setup), *scratch_buffers(spec, setup), *sampling_buffers(spec, setup))
+    return Plan(_distinct(weight_buffers(model, setup)), working)

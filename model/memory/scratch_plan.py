@@ -1,0 +1,60 @@
+"""The activations' buffers. Prefill and decode share them, and so do all layers and the draft. No torch."""
+
+from typing import TYPE_CHECKING
+
+from tapgate.kernels.runtime.buffer_sizes import GPU_SPLITS, STREAM_SHARE
+from tapgate.model.memory.buffers import Buffer
+from tapgate.model.spec import Spec
+
+if TYPE_CHECKING:
+    from tapgate.model.memory.plan import EngineConfig
+
+STREAMS = ("stream", "mixer_normed", "mixer_out", "middle", "ffn_normed", "ffn_out", "hidden")
+
+
+def _padded(columns: int) -> int:
+    return -(-columns // 16) * 16
+
+
+def _row_columns(spec: Spec) -> dict[str, int]:
+    """The float32 buffers that have a row for each row of a pass."""
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    values, used = spec.value_heads * spec.delta_dim, spec.experts_used
+    columns = dict.fromkeys(STREAMS, spec.width)
+    columns["projected"] = _padded(max(spec.conv_channels + values + 2 * spec.value_heads, 2 * queries + 2 * keys))
+    columns |= {"convolved": spec.conv_channels, "unit": spec.conv_channels - values, "gates": 2 * spec.value_heads}
+    columns |= {"q_normed": queries, "q": queries, "k_normed": keys, "k": keys}
+    columns |= dict.fromkeys(("mixed", "gated"), max(values, queries))
+    columns |= {"ffn_in": _padded(2 * spec.ffn_width + spec.experts + 1), "swiglu": spec.ffn_width}
+    if spec.experts:
+        columns |= {"probs": spec.experts, "weights": used, "shared_weight": 1}
+        columns |= dict.fromkeys(("expert_gate", "expert_up", "expert_swiglu"), used * spec.expert_width)
+        columns |= {"expert_down": used * spec.width, "routed_sum": spec.width, "shared_down": spec.width}
+    return columns | {"input_scales": 1, "operand_scales": max(used, 1)}
+
+
+def scratch_buffers(spec: Spec, setup: "EngineConfig") -> list[Buffer]:
+    decode, rows = setup.decode_rows, max(setup.decode_rows, setup.prefill_rows)
+    columns = _row_columns(spec)
+    operand = max(columns["mixed"], spec.ffn_width, 2 * spec.width, spec.experts_used * spec.expert_width)
+    operand_rows = max(decode, -(-setup.prefill_rows // 2))  # two float16 rows take the room of one float32 row
+    floats = {name: (rows, n) for name, n in columns.items()} | {
+        "input": (operand_rows, spec.width),
+        "operand": (operand_rows, operand),
+        "shared_operand": (decode, spec.ffn_width),
+        "squares": (decode, -(-spec.width // STREAM_SHARE)),
+        "split_sums": (decode, spec.heads, GPU_SPLITS, spec.head_dim),
+        "split_stats": (decode, spec.heads, GPU_SPLITS, 2),
+        "logits": (decode, spec.vocab),
+    }
+    integers: dict[str, tuple[int, ...]] = dict.fromkeys(("chosen", "pairs"), (rows, spec.experts_used))
+    integers["group_sizes"] = (spec.experts,)
+    for table, capacity in (("rows", rows), ("chain", setup.slots)):
+        integers |= {f"{table}.{name}": (capacity,) for name in ("tokens", "slots", "offsets", "positions")}
+        integers[f"{table}.starts"] = (setup.slots + 1,)
+    buffers = [Buffer(name, "scratch", "float32", shape) for name, shape in floats.items()]
+    buffers += [Buffer(name, "scratch", "int32", shape) for name, shape in integers.items()]
+    if setup.with_draft:
+        shapes = {"concat": (rows, 2 * spec.width), "hidden": (rows, spec.width), "logits": (decode, spec.vocab)}
+        buffers += [Buffer(f"draft.{name}", "draft", "float32", shape) for name, shape in shapes.items()]
+    return buffers

@@ -1,1 +1,0 @@
-"""Sampling settings, and the sampler that runs them on the device."""

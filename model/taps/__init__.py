@@ -1,0 +1,1 @@
+"""Recording our engine's buffers as taps."""

@@ -1,0 +1,1 @@
+"""Taps in other engines' files, names and orders."""

@@ -1,0 +1,1 @@
+"""Tap sets on disk."""

@@ -1,0 +1,189 @@
+"""`manifest.json`: what a tap set holds, and where."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from tapgate.refsets.errors import TapSetError
+from tapgate.refsets.source import Info, Precision, Producer
+from tapgate.refsets.steps import Cursor, Step
+from tapgate.refsets.store.jsonfile import check_keys, get, get_list, read_object
+
+NAME = "manifest.json"
+FORMAT = "tapgate-taps"
+VERSION = 1
+
+_KEYS = ("format", "version", "model", "producer", "precision", "pairing", "layers", "steps", "files", "digest")
+_STEP_KEYS = (
+    *("graph", "slot", "tokens", "positions", "start", "keep", "chained", "precision", "tapped"),
+    *("file", "files", "same"),
+)
+
+
+@dataclass(frozen=True)
+class Checksum:
+    """A file's length and hash."""
+
+    bytes: int
+    sha256: str
+
+
+@dataclass
+class Entry:
+    """A step and the files that hold its taps."""
+
+    step: Step
+    files: list[str] = field(default_factory=list)
+    same: dict[str, tuple[int, str]] = field(default_factory=dict)  # taps kept once, under this step and name
+
+
+@dataclass
+class Manifest:
+    """A manifest written by hand may have no checksums and no digest."""
+
+    info: Info
+    entries: list[Entry] = field(default_factory=list)
+    checksums: dict[str, Checksum] | None = None
+    altered: bool = False  # the manifest carries a digest of itself that does not match
+
+    @property
+    def steps(self) -> list[Step]:
+        return [entry.step for entry in self.entries]
+
+    @property
+    def identity(self) -> str:
+        """Names this set by its content."""
+        return _digest(self._document())
+
+    def to_json(self) -> str:
+        """The manifest with its digest, one step or file to a line."""
+        lines = []
+        for key, value in {**self._document(), "digest": self.identity}.items():
+            text = json.dumps(value)
+            if key == "steps":
+                text = "[\n" + ",\n".join(f"    {json.dumps(step)}" for step in value) + "\n  ]"
+            elif key == "files":
+                text = "{\n" + ",\n".join(f"    {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items()) + "\n  }"
+            lines.append(f'  "{key}": {text}')
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    def _document(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            **asdict(self.info),
+            "steps": [{**asdict(entry.step), "files": entry.files, "same": entry.same} for entry in self.entries],
+            "files": {name: asdict(checksum) for name, checksum in (self.checksums or {}).items()},
+        }
+
+
+def _digest(document: Mapping[str, Any]) -> str:
+    content = {key: value for key, value in document.items() if key != "digest"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def read_manifest(path: Path, tokens_in: Callable[[list[str]], list[int]] | None = None) -> Manifest:
+    """Parse a manifest. `tokens_in` looks in a step's files for the tokens that the step leaves out."""
+    document = read_object(path)
+    try:
+        _check_version(document)
+        check_keys(document, _KEYS)
+        altered = "digest" in document and document["digest"] != _digest(document)
+        checksums = _checksums(document)
+        return Manifest(_info(document), _entries(document, tokens_in), checksums, altered)
+    except TapSetError as error:
+        raise TapSetError(f"{path}: {error}") from None
+
+
+def _check_version(document: Mapping[str, Any]) -> None:
+    if document.get("format", FORMAT) != FORMAT or "steps" not in document:
+        raise TapSetError(f"not a tap set's manifest: it needs 'steps', and 'format' must be {FORMAT!r}")
+    version = get(document, "version", int, 1)
+    if version > VERSION:
+        raise TapSetError(f"format version {version} is newer than this tapgate reads ({VERSION}): upgrade tapgate")
+    if version < 1:
+        raise TapSetError(f"there is no format version {version}")
+
+
+def _info(document: Mapping[str, Any]) -> Info:
+    producer, precision = get(document, "producer", dict, {}), get(document, "precision", dict, {})
+    check_keys(producer, ("name", "build", "backend", "settings"))
+    check_keys(precision, ("activations", "state", "kv"))
+    return Info(
+        model=get(document, "model", str),
+        producer=Producer(
+            get(producer, "name", str, "unknown"),
+            get(producer, "build", str, ""),
+            get(producer, "backend", str, ""),
+            get(producer, "settings", dict, {}),
+        ),
+        precision=Precision(**precision),
+        pairing=get(document, "pairing", str),
+        layers=get_list(document, "layers", int),
+    )
+
+
+def _inside(name: str) -> str:
+    windows = PureWindowsPath(name)
+    if windows.anchor or ".." in windows.parts or not PurePosixPath(name).parts or "\0" in name:
+        raise TapSetError(f"it names a file outside its folder: {name!r}")
+    return name
+
+
+def _checksums(document: Mapping[str, Any]) -> dict[str, Checksum] | None:
+    files = get(document, "files", dict)
+    if files is None:
+        return None
+    checksums = {}
+    for name in files:
+        entry = get(files, _inside(name), dict, {})
+        size, sha256 = get(entry, "bytes", int), get(entry, "sha256", str)
+        if size is None or sha256 is None:
+            raise TapSetError(f"the file {name!r} needs 'bytes' and 'sha256'")
+        checksums[name] = Checksum(size, sha256.lower())
+    return checksums
+
+
+def _entries(document: Mapping[str, Any], tokens_in: Callable[[list[str]], list[int]] | None) -> list[Entry]:
+    entries, cursor = [], Cursor()
+    for index, item in enumerate(get_list(document, "steps", dict) or ()):
+        try:
+            check_keys(item, _STEP_KEYS)
+            files = [_inside(name) for name in (get(item, "file", str), *(get_list(item, "files", str) or ())) if name]
+            tokens = get_list(item, "tokens", int) or (tokens_in(files) if tokens_in else None)
+            step = _step(item, tuple(tokens or ()), cursor)
+            cursor.advance(step)
+            entries.append(Entry(step, files, _same(item, index)))
+        except TapSetError as error:
+            raise TapSetError(f"step {index}: {error}") from None
+    if not entries:
+        raise TapSetError("it lists no steps")
+    return entries
+
+
+def _step(item: Mapping[str, Any], tokens: tuple[int, ...], cursor: Cursor) -> Step:
+    graph, slot, chained = (
+        get(item, "graph", str, "trunk"),
+        get(item, "slot", int, 0),
+        get(item, "chained", bool, False),
+    )
+    if "start" in item and "positions" in item:
+        raise TapSetError("give 'start' or 'positions', not both")
+    start = get(item, "start", int, cursor.next_start(graph, slot, chained))
+    positions = get_list(item, "positions", int) or tuple(range(start, start + len(tokens)))
+    keep = get(item, "keep", int, 0 if chained else len(tokens))
+    return Step(
+        graph, slot, tokens, positions, keep, chained, get(item, "precision", str), get(item, "tapped", bool, True)
+    )
+
+
+def _same(item: Mapping[str, Any], index: int) -> dict[str, tuple[int, str]]:
+    same = {}
+    for name, place in get(item, "same", dict, {}).items():
+        if type(place) is not list or [type(part) for part in place] != [int, str] or not 0 <= place[0] <= index:
+            raise TapSetError(f"'same' must give {name!r} a [step, tap] of this step or an earlier one")
+        same[name] = (place[0], place[1])
+    return same

@@ -1,0 +1,113 @@
+"""The mutants gate's own rules. `tapgate gate mutants` runs every mutant; these tests run a few."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from tapgate.gates.mutants.catalogue import AT_TAPS, MUTANTS
+from tapgate.gates.mutants.gate import try_mutants
+from tapgate.gates.mutants.models import MODELS, embedded
+from tapgate.gates.mutants.mutant import Mutant
+from tapgate.gates.mutants.tap_sensitivity import op_of
+from tapgate.gates.request import Request
+from tapgate.gates.taps.required import engine_taps
+from tapgate.gates.verdict import Clause, Failure
+from tapgate.model.arch.qwen35 import draft_shapes, layer_shapes
+from tapgate.model.device import INTERPRETER
+
+BY_NAME = {mutant.name: mutant for mutant in MUTANTS}
+
+
+def scripted(planted, clean=(None, None), **options):
+    """A mutant whose trial's two clauses fail as given."""
+    active = []
+
+    @contextlib.contextmanager
+    def plant():
+        active.append(True)
+        yield
+
+    def trial(request):
+        failures = planted() if active else clean
+        return [Clause.judged(name, 1, "", failure) for name, failure in zip("ab", failures, strict=True)]
+
+    return Mutant("fault", "a fault", options.pop("expected", "z-0"), plant, trial, **options)
+
+
+AT_Z = Failure("z-0 is off", "z-0", step=1, error=3e-3, band=1e-6)
+ELSEWHERE = replace(AT_Z, tap="beta-0")
+
+
+@pytest.mark.parametrize(
+    ("mutant", "status"),
+    [
+        (scripted(lambda: (AT_Z, AT_Z)), "caught"),
+        (scripted(lambda: (None, ELSEWHERE), expected="b"), "caught"),
+        (scripted(lambda: (None, None)), "survived"),
+        (scripted(lambda: (AT_Z, None)), "survived"),
+        (scripted(lambda: 1 / 0), "survived"),
+        (scripted(lambda: (AT_Z, ELSEWHERE)), "misplaced"),
+        (scripted(lambda: (AT_Z, AT_Z), step=2), "misplaced"),
+        (scripted(lambda: (AT_Z, None), expected="b"), "misplaced"),
+        (scripted(lambda: (AT_Z, AT_Z), needs_card=True), "not_run"),
+    ],
+)
+def test_only_a_failure_in_the_expected_place_is_a_catch(mutant, status):
+    result = try_mutants(Request(embedded(), INTERPRETER), [mutant])
+    (row,) = result.data["mutants"]
+    assert row["status"] == status
+    assert result.passed == (status == "caught")
+    assert row["margin"] == (pytest.approx(3000) if status == "caught" else None)
+
+
+def test_a_catch_does_not_count_if_the_clean_engine_fails_too():
+    result = try_mutants(Request(embedded(), INTERPRETER), [scripted(lambda: (AT_Z, AT_Z), clean=(AT_Z, None))])
+    assert result.first_failure.message.startswith("with no fault planted")
+
+
+def test_every_op_of_the_engine_has_a_mutant_at_its_tap():
+    spec = embedded().spec
+    ops = {op_of(tap, spec) for graph in ("trunk", "draft") for tap in engine_taps(spec, graph)}
+    assert {op_of(mutant.expected, MODELS[mutant.model]().spec) for mutant in AT_TAPS} == ops
+    assert len(BY_NAME) == len(MUTANTS)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_derived_model_has_the_tensors_of_its_spec(name):
+    model = MODELS[name]()
+    shapes = layer_shapes(model.spec) | draft_shapes(model.spec)
+    assert {tensor: model.tensors[tensor].shape for tensor in shapes} == shapes
+
+
+def test_the_three_faults_that_no_tolerance_on_logits_sees_are_caught_and_named(device):
+    names = ("l2_norm_clamps", "state_in_bf16", "draft_fed_before_the_final_norm")
+    mutants = [
+        replace(BY_NAME[name], model="two layers", expected=BY_NAME[name].expected.replace("-4", "-2"))
+        for name in names
+    ]
+    result = try_mutants(Request(embedded(), device), mutants)
+    assert result.passed, result.first_failure
+    assert all(row["margin"] > 5 and row["fault"] in row["matches"] for row in result.data["mutants"])
+
+
+SWAP = """
+from tapgate.gates.mutants.catalogue.trunk import MUTANTS
+from tapgate.kernels.deltanet import decode as delta_decode
+from tapgate.kernels.linear import gemv as matvec
+original, other = delta_decode.delta_decode_kernel, matvec.project_kernel
+keys = [original.cache_key]
+for mutant in MUTANTS[:3]:
+    with mutant.plant():
+        keys.append(delta_decode.delta_decode_kernel.cache_key)
+        assert matvec.project_kernel is other
+assert len(set(keys)) == 4 and delta_decode.delta_decode_kernel is original
+"""
+
+
+def test_a_swapped_helper_gives_its_kernels_another_cache_key():
+    """Otherwise a GPU would run the clean kernel from its cache."""
+    subprocess.run([sys.executable, "-P", "-c", SWAP], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)

@@ -1,0 +1,216 @@
+"""Each band holds the roundings that real kernels make, and is near enough to them to be of use."""
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tapgate.gates.oracle import ops
+from tapgate.gates.oracle.error import delta_rule as delta
+from tapgate.gates.oracle.error import estimate, matmul
+from tapgate.gates.oracle.error.attention import attention
+from tapgate.gates.oracle.error.estimate import Estimate
+from tapgate.gates.oracle.error.precision import ENGINE, LLAMA_CPP, Precision
+from tapgate.gates.oracle.weights.gguf import Matrix
+from tapgate.model.spec import Yarn
+from tapgate.tools.fixture import PRESETS
+
+SPEC = PRESETS["35B-A3B"].spec
+F32 = Precision(kv="f32")
+PREFILL = replace(ENGINE, activations="f16")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def exact(x):
+    return Estimate.exact(x.double())
+
+
+def ratio(found, expected):
+    """The worst row's error over its band."""
+    error = (found.double() - expected.value).flatten(1).norm(dim=1)
+    return float((error / estimate.band(expected.variance.flatten(1))).max())
+
+
+def linear(x, w, stored, precision):
+    model = SimpleNamespace(tensors={"w": SimpleNamespace(type=stored)})
+    weights = SimpleNamespace(model=model, row_blocks=lambda name: [Matrix.of(w, stored)])
+    return matmul.linear(exact(x), weights, "w", precision)
+
+
+def activations(kind, rows=24, width=2048):
+    x = torch.randn(rows, width)
+    if kind == "outliers":
+        x[:, [3, 700]] *= 1000
+    return {"small": x * 1e-4, "positive": x.abs()}.get(kind, x)
+
+
+def serial_dot(x, w):
+    return torch.from_numpy(np.add.accumulate((x[:, None] * w).numpy(), axis=-1, dtype=np.float32)[..., -1])
+
+
+def truncated(x, bits):
+    return (x.float().view(torch.int32) & -(1 << bits)).view(torch.float32)
+
+
+def tensor_core(x, w, settle):
+    total = torch.zeros(len(x), len(w), dtype=torch.float64)
+    for a, b in zip(x.double().split(16, 1), w.double().split(16, 1), strict=True):
+        total = settle(total + a @ b.T)
+    return total
+
+
+def toward_zero_f32(total):
+    return (total.view(torch.int64) & -(1 << 29)).view(torch.float64)
+
+
+def eight_bit(x, block, scale=torch.float16):
+    blocks = x.unflatten(-1, (-1, block))
+    step = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / step).round() * step.to(scale).float()).flatten(-2)
+
+
+def mmq_with_offsets(x, w):
+    """ggml's CUDA kernel for Q4_K: the codes meet rounded activations, and the offset their unrounded sum."""
+    offsets = w.unflatten(-1, (-1, 32)).amin(-1)
+    sums = x.unflatten(-1, (-1, 32)).sum(-1).half().float()
+    return eight_bit(x, 32) @ (w - offsets.repeat_interleave(32, 1)).T + sums @ offsets.T
+
+
+MATMULS = {
+    "serial f32": (F32, "Q4_K", serial_dot),
+    "f16 on truncating tensor cores": (PREFILL, "Q4_K", lambda x, w: tensor_core(x.half(), w.half(), toward_zero_f32)),
+    "bf16": (Precision("bf16"), "Q8_0", lambda x, w: (x.bfloat16().float() @ w.bfloat16().float().T).bfloat16()),
+    "q8_0": (LLAMA_CPP, "Q8_0", lambda x, w: eight_bit(x, 32) @ w.T),
+    "q8_K": (LLAMA_CPP, "Q6_K", lambda x, w: eight_bit(x, 256, torch.float32) @ w.T),
+    "q8_1 with offsets": (LLAMA_CPP, "Q4_K", mmq_with_offsets),
+    "truncated TF32": (LLAMA_CPP, "F32", lambda x, w: tensor_core(truncated(x, 13), truncated(w, 13), toward_zero_f32)),
+    "f16 sums": (LLAMA_CPP, "F16", lambda x, w: tensor_core(x.half(), w.half(), lambda t: t.half().double())),
+}
+
+
+@pytest.mark.parametrize("kind", ["plain", "outliers", "small", "positive"])
+@pytest.mark.parametrize("kernel", MATMULS)
+def test_a_matmul_band_holds_its_kernel_and_is_near_it(kernel, kind):
+    precision, stored, multiply = MATMULS[kernel]
+    x, w = activations(kind), torch.randn(32, 2048) / 45
+    w[5] *= 1e-5
+    assert 0.02 < ratio(multiply(x, w), linear(x, w, stored, precision)) < 0.75
+
+
+def test_a_one_wide_tap_that_cancels_raises_no_alarm():
+    x, w = activations("plain", rows=400), torch.randn(1, 2048)
+    x -= (x @ w.T) * w / w.square().sum()
+    assert ratio(serial_dot(x, w), linear(x, w, "F32", F32)) < 0.75
+
+
+def test_f16_operands_leave_the_f32_band():
+    x, w = activations("plain"), torch.randn(32, 2048)
+    assert ratio(x.half().float() @ w.T, linear(x, w, "F32", F32)) > 10
+
+
+@pytest.mark.parametrize("kind", ["plain", "outliers", "small"])
+def test_a_norm_band_holds_a_serial_sum(kind):
+    x, gain = activations(kind, rows=200), torch.rand(2048) + 0.5
+    mean = torch.from_numpy(np.add.accumulate(x.square().numpy(), axis=1)[:, -1:]) / 2048
+    expected = estimate.rms_norm(exact(x), gain.double(), 1e-6, F32)
+    assert 0.02 < ratio(x * (mean + 1e-6).rsqrt() * gain, expected) < 1
+
+
+def test_softplus_may_lose_a_small_result_in_its_one():
+    x = torch.linspace(-30, 30, 400)[:, None]
+    assert ratio((1 + x.exp()).log(), estimate.softplus(exact(x), F32)) < 0.5
+
+
+@pytest.mark.parametrize("position", [1, 4096, 262_143])
+def test_f32_angles_pass_at_any_position_unless_exact_ones_were_declared(position):
+    x, positions = torch.randn(1, 4, 256), torch.tensor([position])
+    steps = torch.full((32,), SPEC.rope_base ** (-2 / 64))
+    steps[0] = position
+    angles = torch.from_numpy(np.multiply.accumulate(steps.numpy()))
+    a, b = x[..., :32], x[..., 32:64]
+    found = torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos(), x[..., 64:]], -1)
+    assert ratio(found, estimate.rope(exact(x), positions, SPEC, F32)) < 0.5
+    assert (ratio(found, estimate.rope(exact(x), positions, SPEC, ENGINE)) > 1) == (position > 1)
+
+
+def test_yarn_stretches_slow_pairs_and_leaves_fast_ones():
+    position = torch.tensor([1000])
+    plain, _ = ops.rope_angles(position, SPEC)
+    angles, factor = ops.rope_angles(position, replace(SPEC, yarn=Yarn(4, 262_144)))
+    stretch = (plain / angles)[0]
+    assert stretch[:15].eq(1).all() and stretch[22:].allclose(torch.tensor(4.0).double()) and 1 < stretch[18] < 4
+    assert factor == pytest.approx(1 + 0.1 * math.log(4))
+    assert ops.rope_angles(position * 2, replace(SPEC, rope_linear_factor=2))[0].allclose(plain)
+
+
+def half(x):
+    return x.half().float()
+
+
+def attend(q, k, v, settle=lambda p: p):
+    """One KV head, for the last row."""
+    p = (q[0] @ k[:, 0].T / 8).softmax(-1)
+    return (settle(p) @ v[:, 0])[None]
+
+
+ATTENTIONS = {
+    "f32 on an f16 cache": (ENGINE, lambda q, k, v: attend(q, half(k), half(v))),
+    "f16 operands": (PREFILL, lambda q, k, v: attend(half(q), half(k), half(v), half)),
+    "an unrounded cache": (Precision(), attend),
+    "a bf16 cache": (Precision(kv="bf16"), lambda q, k, v: attend(q, k.bfloat16().float(), v.bfloat16().float())),
+    "a q8_0 cache": (Precision(kv="q8_0"), lambda q, k, v: attend(q, eight_bit(k, 32), eight_bit(v, 32))),
+}
+
+
+@pytest.mark.parametrize("distinct", [4096, 3])
+@pytest.mark.parametrize("kernel", ATTENTIONS)
+def test_an_attention_band_holds_its_kernel_but_not_a_lost_tile(kernel, distinct):
+    precision, engine = ATTENTIONS[kernel]
+    q, tokens = torch.randn(1, 4, 64) * 2, torch.arange(4096) * distinct // 4096
+    k, v = torch.randn(distinct, 1, 64)[tokens], torch.randn(distinct, 1, 64)[tokens]
+    expected = attention(exact(q), [exact(k)], [exact(v)], 1 / 8, precision)
+    assert ratio(engine(q, k, v), expected) < 0.75
+    assert ratio(engine(q, k[1024:], v[1024:]), expected) > 1
+
+
+def test_attention_on_the_same_cache_is_held_far_inside_the_caches_rounding():
+    q, k, v = torch.randn(1, 4, 64), torch.randn(50, 1, 64), torch.randn(50, 1, 64)
+    assert ratio(attend(q, k, v), attention(exact(q), [exact(k)], [exact(v)], 1 / 8, ENGINE)) > 10
+
+
+def delta_inputs(rows, alike):
+    """Keys and queries that share a direction, as trained ones do, and heads from forgetful to lasting."""
+    shared = alike * torch.randn(1, 4, 64)
+    q, k = (ops.l2_norm(torch.randn(rows, 4, 64) + shared, 1e-6) for _ in range(2))
+    gate = -torch.rand(rows, 4) * torch.tensor([30, 1, 1e-2, 1e-5])
+    return torch.randn(4, 64, 64) / 8, q, k, torch.randn(rows, 4, 64), gate, torch.rand(rows, 4)
+
+
+@pytest.mark.parametrize("alike", [0, 3])
+def test_the_delta_rules_band_holds_f32_but_not_a_bf16_state(alike):
+    inputs = delta_inputs(200, alike)
+    expected = delta.delta_rule(*map(exact, inputs), F32)
+    out, state = ops.delta_rule(*inputs)
+    assert 0.01 < ratio(out, expected) < 0.5
+    assert ratio(state[None], expected.state[None]) < 0.5
+    assert ratio(state.bfloat16()[None], expected.state[None]) > 10
+    coarse = delta.delta_rule(*map(exact, inputs), Precision(state="bf16"))
+    assert ratio(state.bfloat16()[None], coarse.state[None]) < 0.5
+
+
+@pytest.mark.parametrize("alike", [0, 3])
+@pytest.mark.parametrize("uncertain", range(6), ids=["state", "q", "k", "v", "gate", "beta"])
+def test_an_inputs_error_is_carried_through_the_delta_rule(uncertain, alike):
+    inputs = [exact(x) for x in delta_inputs(40, alike)]
+    deviation = 1e-3 * inputs[uncertain].value.abs()
+    disturbed = [x.value for x in inputs]
+    disturbed[uncertain] = disturbed[uncertain] + deviation * torch.randn_like(deviation)
+    inputs[uncertain] = inputs[uncertain].widened(deviation.square())
+    assert 0.02 < ratio(ops.delta_rule(*disturbed)[0], delta.delta_rule(*inputs, F32)) < 0.6

@@ -1,0 +1,168 @@
+import json
+import shutil
+
+import pytest
+from ci_support import History
+from click.testing import CliRunner
+
+from tapgate.gates.verdict import Clause, Failure
+from tapgate.model.device import INTERPRETER
+from tapgate.tools.cli import main
+from tapgate.tools.evidence import content
+from tapgate.tools.evidence.git import Repository
+from tapgate.tools.evidence.reach import GPU_GATES
+
+ALL = list(GPU_GATES)
+NO_DRAFT = Clause.not_run("draft_holds", "the file has no draft")
+
+
+@pytest.fixture
+def history(tmp_path, monkeypatch):
+    history = History(tmp_path / "repository")
+    monkeypatch.chdir(history.root)
+    return history
+
+
+@pytest.fixture
+def changed(history):
+    history.commit({"kernels/norm.py": "x = 2\n"})
+    return history
+
+
+def check(*arguments):
+    result = CliRunner().invoke(main, ["evidence", "check", "--json", *map(str, arguments or ["--base", "main"])])
+    found = json.loads(result.stdout)
+    assert result.exit_code == {"pass": 0, "fail": 1, None: 2}[found.get("verdict")]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("path", "needed"),
+    [
+        ("docs/ci.md", []),
+        ("kernels/README.md", []),
+        ("tests/test_x.py", []),
+        ("gates/report/html/page.css", []),
+        ("gates/mutants/catalogue/trunk.py", ["mutants"]),
+        ("gates/placement/gate.py", ["placement", "mutants"]),
+        ("gates/pins.py", ALL),
+        ("kernels/new folder/é\n.py", ALL),
+        ("refsets/embedded/set/manifest.json", ALL),
+        ("pyproject.toml", ALL),
+    ],
+)
+def test_diff_decides_the_gates(history, path, needed):
+    history.write({path: "new"})
+    assert check()["needed"] == needed
+    history.commit()
+    found = check("--base", "main", "--head", "HEAD")
+    assert (found["needed"], found["verdict"]) == (needed, "fail" if needed else "pass")
+
+
+def test_moving_a_kernel_out_of_reach_is_a_change(history):
+    history.git("mv", "kernels/norm.py", "norm.md")
+    assert check()["changed"] == ["kernels/norm.py"]
+
+
+def test_what_the_base_gained_since_is_no_part_of_the_change(history):
+    history.commit({"README.md": "new"})
+    history.git("checkout", "-q", "main")
+    history.commit({"kernels/norm.py": "x = 3\n"})
+    history.git("checkout", "-q", "change")
+    assert check()["needed"] == []
+
+
+def test_every_needed_gate_must_be_shown_and_runs_add_up(changed):
+    changed.record(["taps"])
+    assert check()["recipe"] == "just gate-gpu-qwen35moe-mtp schedule sampling placement mutants --evidence .evidence"
+    changed.record(ALL[1:])
+    assert check()["verdict"] == "pass"
+
+
+def test_record_outlives_docs_but_not_an_edit(changed):
+    name = changed.record().name
+    changed.commit({"README.md": "new", "kernels/__pycache__/norm.pyc": "", "kernels/.norm.py.swp": ""})
+    assert check()["verdict"] == "pass"
+    changed.write({"model/new.py": ""})
+    assert check()["ignored"] == {f".evidence/{name}": "changed since the run: model/new.py"}
+    assert check()["verdict"] == "fail"
+
+
+def test_interpreter_run_does_not_count(changed):
+    changed.record(device=INTERPRETER)
+    found = check()
+    assert (found["verdict"], *found["ignored"].values()) == ("fail", "it ran in the interpreter")
+
+
+def test_clause_skipped_for_want_of_a_card_does_not_count(changed):
+    changed.record(extra=[Clause.not_run("graph_equals_eager", "no GPU", needs_card=True)])
+    assert "graph_equals_eager did not run" in check()["findings"]["taps"]["reason"]
+
+
+def test_clause_that_a_model_avoids_must_pass_on_another(changed):
+    changed.record(extra=[NO_DRAFT], model="no draft")
+    assert check()["verdict"] == "fail"
+    changed.record(extra=[Clause.judged("draft_holds", 1, "")], model="with a draft")
+    assert check()["verdict"] == "pass"
+
+
+def test_clause_that_cannot_apply_to_the_default_run_is_named_but_not_asked_for(changed):
+    changed.record(extra=[NO_DRAFT])
+    found = check()
+    assert found["verdict"] == "pass"
+    assert "not applicable to the embedded model: draft_holds" in found["findings"]["taps"]["reason"]
+
+
+def test_run_with_a_shortened_context_does_not_count(changed):
+    changed.record(ctx=64)
+    assert "ran with -c" in check()["findings"]["taps"]["reason"]
+    changed.record(room=12 << 30, seed=1)
+    assert check()["verdict"] == "pass"
+
+
+def test_pass_does_not_outvote_a_failure(changed):
+    changed.record()
+    changed.record(["taps"], extra=[Clause.judged("exact", 1, "", Failure("z-0"))], model="full size")
+    found = check()
+    assert (found["verdict"], found["findings"]["taps"]["state"]) == ("fail", "fail")
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda t: t[:200], lambda t: "[]", lambda t: t.replace('"format": 1', '"format": 2')]
+)
+def test_damaged_record_is_named_and_ignored(changed, damage):
+    path = changed.record()
+    path.write_text(damage(path.read_text()))
+    found = check()
+    assert (found["verdict"], list(found["ignored"])) == ("fail", [f".evidence/{path.name}"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_record_kept_elsewhere_and_saved_again(changed, tmp_path, encoding):
+    path = changed.record(folder=tmp_path / "downloads")
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert check("--base", "main", path.parent)["verdict"] == "pass"
+
+
+def test_copy_with_no_git_has_the_same_content(changed, tmp_path, monkeypatch):
+    (changed.root / "kernels/link.py").symlink_to("norm.py")
+    head = changed.commit()
+    assert json.loads(changed.record().read_text()).items() >= {"commit": head, "dirty": False}.items()
+    committed = content.of_commit(Repository(changed.root), head)
+    shutil.rmtree(changed.root / ".git")
+    monkeypatch.setenv("TAPGATE_COMMIT", head)
+    found = json.loads(changed.record().read_text())
+    assert (found["content"], found["commit"], found["dirty"]) == (content.content_hash(committed), head, None)
+    assert check("--json")["verdict"] == "pass"
+
+
+def test_summary_keeps_a_file_name_as_text(changed):
+    changed.write({"README.md": "edited"})
+    summary = changed.record(model="a|b`<img>\n# c").with_suffix(".md").read_text()
+    assert "| `model` | `a\\|b'<img>\\n# c` |" in summary
+    assert "| `dirty` | `True` |" in summary and "| taps | 1 | 0 | 0 |" in summary
+
+
+@pytest.mark.parametrize("base", ["absent", "--all"])
+def test_unknown_base_is_bad_input(history, base):
+    assert "is no commit" in check(f"--base={base}")["error"]

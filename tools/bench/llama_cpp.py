@@ -1,0 +1,130 @@
+"""llama.cpp's figures for the same file, from its own programs."""
+
+import json
+import os
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from tapgate.model.device import Device
+from tapgate.model.errors import Absent
+from tapgate.tools.bench.llama_server import PeerFailed, Server, serving
+from tapgate.tools.bench.results import LLAMA_BENCH, LLAMA_SERVER, Decode, Figure, Prefill, Results
+from tapgate.tools.bench.workload import Workload
+
+BENCH_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Peer:
+    """llama.cpp's binaries, and what they are to run."""
+
+    folder: Path
+    model: Path
+    draft: Path | None
+    device: Device
+    contexts: tuple[int, ...]
+    depths: tuple[int, ...]  # the server starts once for each; 0 is plain
+
+    def __post_init__(self) -> None:
+        for name in (LLAMA_BENCH, LLAMA_SERVER) if self.depths else (LLAMA_BENCH,):
+            if not (self.folder / name).is_file() or not os.access(self.folder / name, os.X_OK):
+                raise Absent(f"no program {name} in {self.folder}: --llama takes the bin folder of a llama.cpp build")
+
+    def measure(self, work: Workload, n_cpu_moe: int, results: Results, progress: Callable[[str], None]) -> bool:
+        """Add the figures. A program that fails leaves a notice and the others still run; the result is then False."""
+        work = replace(work, contexts=self.contexts)
+        runs = {LLAMA_BENCH: partial(self._bench, work, n_cpu_moe, results)}
+        for depth in self.depths:
+            runs[f"{LLAMA_SERVER} at depth {depth}"] = partial(self._serve, work, n_cpu_moe, results, depth)
+        notices = len(results.notices)
+        for name, run in runs.items():
+            progress(f"running {name}")
+            try:
+                run()
+            except (PeerFailed, OSError, subprocess.TimeoutExpired) as error:
+                results.notices.append(f"no figures from {name}: {error}")
+            except (ValueError, LookupError, TypeError) as error:
+                results.notices.append(f"no figures from {name}: cannot read its output ({error!r})")
+        return len(results.notices) == notices
+
+    def _command(self, name: str, n_cpu_moe: int) -> list[str]:
+        layers = "999" if self.device.is_gpu else "0"
+        command = [
+            str(self.folder.absolute() / name),
+            "-m",
+            str(self.model),
+            "-ngl",
+            layers,
+            "-fa",
+            "on",
+            "-ub",
+            "2048",
+        ]
+        return command + (["-ncmoe", str(n_cpu_moe)] if n_cpu_moe else [])
+
+    def _environment(self) -> dict[str, str]:
+        """Only our GPU, the build's own libraries, and no flags from the user's shell."""
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+        libraries = [str(self.folder.absolute()), environment.get("LD_LIBRARY_PATH")]
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
+        card = self.device.name.partition(":")[2]
+        if card and (visible := environment.get("CUDA_VISIBLE_DEVICES")):
+            card = visible.split(",")[int(card)]
+        return environment | {"CUDA_VISIBLE_DEVICES": card}
+
+    def _bench(self, work: Workload, n_cpu_moe: int, results: Results) -> None:
+        """llama-bench crosses its tests with its depths, so prefill goes with depth 0 and the rest is a second run."""
+        deep = [context for context in work.contexts if context]
+        runs = [(work.prefill, work.tokens if 0 in work.contexts else 0, [0]), (0, work.tokens, deep)]
+        for prompt, tokens, depths in runs:
+            if not (prompt or tokens) or not depths:
+                continue
+            flags = ["-p", str(prompt), "-n", str(tokens), "-d", ",".join(map(str, depths)), "-r", str(work.repeats)]
+            command = [*self._command(LLAMA_BENCH, n_cpu_moe), *flags, "-o", "json"]
+            done = subprocess.run(command, env=self._environment(), capture_output=True, timeout=BENCH_SECONDS)
+            if done.returncode:
+                raise PeerFailed.with_log(f"it ended with code {done.returncode}", done.stderr)
+            for test in json.loads(done.stdout):
+                results.versions["llama.cpp"] = f"{test['build_commit']} {test['backends']}"
+                rate = Figure.of(map(_rate, test["samples_ts"]))
+                if test["n_gen"]:
+                    results.decode.append(Decode(LLAMA_BENCH, int(test["n_depth"]), 0, rate))
+                else:
+                    results.prefill.append(Prefill(LLAMA_BENCH, int(test["n_prompt"]), 0, rate))
+
+    def _serve(self, work: Workload, n_cpu_moe: int, results: Results, depth: int) -> None:
+        ctx = work.longest + work.tokens + depth + 8
+        command = [*self._command(LLAMA_SERVER, n_cpu_moe), "-c", str(ctx), "-np", "1"]
+        command += ["--fit", "off", "--cache-ram", "0", "--no-webui", "--offline"]
+        if depth:
+            command += ["--spec-type", "draft-mtp", "--spec-draft-n-max", str(depth), "--spec-draft-p-min", "0"]
+            command += ["-md", str(self.draft)] if self.draft else []
+        with serving(command, self._environment()) as server:
+            server.timings(work.prompt(work.prefill), work.tokens)  # warm-up
+            for length in work.lengths:
+                _complete(server, work, length, depth, results)
+
+
+def _complete(server: Server, work: Workload, length: int, depth: int, results: Results) -> None:
+    """Each request gives a sample of prefill and one of decode. Its first token comes with the prompt."""
+    tokens = work.tokens + 1 if length in work.contexts else 1
+    prompts = (work.prompt(length, 0 if length else repeat) for repeat in work.prefill_repeats(length))
+    timings = [server.timings(prompt, tokens) for prompt in prompts]
+    if length:
+        rate = Figure.of(_rate(each["prompt_per_second"]) for each in timings)
+        results.prefill.append(Prefill(LLAMA_SERVER, length, depth, rate))
+    if length in work.contexts:
+        drafted, accepted = (sum(each.get(key, 0) for each in timings) for key in ("draft_n", "draft_n_accepted"))
+        if depth and not drafted:
+            raise PeerFailed("it made no drafts")
+        rate = Figure.of(_rate(each["predicted_per_second"]) for each in timings)
+        results.decode.append(Decode(LLAMA_SERVER, length, depth, rate, drafted=drafted, accepted=accepted))
+
+
+def _rate(value: float) -> float:
+    if not 0 < value < float("inf"):
+        raise ValueError(f"{value} tokens/s")
+    return value

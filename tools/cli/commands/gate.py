@@ -1,0 +1,143 @@
+"""`tapgate gate`."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tapgate.gates.registry import DEFAULT_GATES, GATES, run_gate
+from tapgate.gates.report import Report
+from tapgate.gates.report.provenance import provenance
+from tapgate.gates.verdict import Clause, Failure, GateResult
+from tapgate.model.device import select_device
+from tapgate.model.errors import BadInput, TapgateError
+from tapgate.tools.cards.lock import gpu_lock
+from tapgate.tools.cards.process_pool import side_by_side
+from tapgate.tools.cards.watchdog import time_limit
+from tapgate.tools.cli import options
+from tapgate.tools.cli.console import notice
+from tapgate.tools.cli.report_output import Output, report_options
+from tapgate.tools.evidence.record import Recording
+
+if TYPE_CHECKING:
+    from tapgate.gates.request import Request
+    from tapgate.model.file import ModelFile
+
+GPU_TIME_LIMIT = 1800
+SIDE_BY_SIDE_BYTES = 256 << 20  # each gate loads the model for itself
+SECONDS = click.IntRange(0, 10**7)
+
+
+def _embedded_set(model: "ModelFile") -> Path | None:
+    """The embedded set, if this is the model that it was made from."""
+    from tapgate.model.file import open_model
+    from tapgate.refsets.defaults import MODEL, REFSET
+
+    return REFSET if model.identity() == open_model(MODEL).identity() else None
+
+
+def _cores_for(request: "Request", limit: int) -> int:
+    """The interpreter uses one core, so there the gates run side by side, unless time or memory is tight."""
+    small = sum(tensor.nbytes for tensor in request.model.tensors.values()) <= SIDE_BY_SIDE_BYTES
+    alone = request.device.is_gpu or limit or request.host_room is not None or not small
+    return 1 if alone else len(os.sched_getaffinity(0))
+
+
+def _run(names: list[str], request: "Request", limit: int, report: Report, output: Output, end: Callable) -> None:
+    """Add each gate's result to the report. If one hangs or is refused, `end` still writes what was found."""
+    from tapgate.model.memory.available import memory_cap
+
+    def give_up(name: str, where: str) -> None:
+        failure = Failure(f"{name} was stopped at its time limit of {limit} s (--time-limit), in {where}")
+        report.results.append(GateResult(name, [Clause.judged("ends_within_time_limit", 1, "stopped", failure)]))
+        end()
+
+    def run(name: str) -> GateResult:
+        with time_limit(limit, functools.partial(give_up, name)), memory_cap(request.room, request.device):
+            return run_gate(name, request)
+
+    with closing(side_by_side(run, names, _cores_for(request, limit))) as results:
+        for name in names:
+            try:
+                result = next(results)
+            except TapgateError as error:
+                if report.results:
+                    failure = Failure(f"{name} could not run: {error}")
+                    report.results.append(GateResult(name, [Clause.judged("runs_to_its_end", 1, "refused", failure)]))
+                    end()
+                raise
+            report.results.append(result)
+            output.show(result)
+
+
+@click.command("gate")
+@click.argument("gates", nargs=-1, type=click.Choice(GATES), metavar="[GATE]...")
+@options.model_options
+@options.refset_option
+@click.option("--checkpoint", type=options.PATH, metavar="DIR", help="Hugging Face checkpoint, for `weights`.")
+@options.device_option
+@click.option("--demand-card", is_flag=True, help="Exit 69 without a GPU, rather than use the interpreter.")
+@options.ctx_option
+@options.parallel_option
+@options.mtp_option
+@options.placement_options
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), metavar="N", help="Seed of the gates' own inputs.")
+@click.option(
+    "--wait", type=SECONDS, default=600, metavar="S", help="Wait for a busy GPU, then exit 75.  [default: 600]"
+)
+@click.option(
+    "--time-limit",
+    "limit",
+    type=SECONDS,
+    metavar="S",
+    help=f"Stop and fail a gate that takes longer; 0 is never.  [default: {GPU_TIME_LIMIT} on a GPU, else 0]",
+)
+@click.option("--evidence", type=options.PATH, metavar="DIR", help="Write a record for `tapgate evidence check`.")
+@report_options
+def command(
+    gates: tuple[str, ...],
+    model: "ModelFile",
+    refset: Path | None,
+    device: str,
+    demand_card: bool,
+    wait: int,
+    limit: int | None,
+    evidence: Path | None,
+    output: Output,
+    **flags: Any,
+) -> None:
+    """Run gates on the Triton engine.
+
+    GATE is taps, schedule, sampling or placement (these four by default), mutants or weights.
+    On the CPU the same kernels run in Triton's interpreter.
+    """
+    from tapgate.gates.request import Request
+
+    names = list(dict.fromkeys(gates or DEFAULT_GATES))
+    flags = {flag: value for flag, value in flags.items() if value is not None}
+    if ("weights" in names) != ("checkpoint" in flags):
+        raise BadInput("the weights gate and --checkpoint DIR go together: tapgate gate weights --checkpoint DIR")
+    if demand_card and device == "cpu":
+        raise BadInput("this run demands a GPU: leave out --device cpu, or use `tapgate gate`")
+    chosen = select_device("cuda" if demand_card and device == "auto" else device)
+    recording = Recording(evidence) if evidence else None
+    embedded = _embedded_set(model)
+    request = Request(model, chosen, refset or embedded, progress=notice, **flags)
+    report = Report(chosen, [], provenance(model, request.refset if "taps" in names else refset))
+
+    def end() -> int:
+        if recording:
+            notice(f"evidence: {recording.write(report, flags, embedded=bool(embedded and not refset))}")
+        return output.finish(report)
+
+    if limit is None:
+        limit = GPU_TIME_LIMIT if chosen.is_gpu else 0
+    notice(f"gating {Path(model.path).name} on {chosen.description}")
+    with gpu_lock(chosen, wait, notice):
+        _run(names, request, limit, report, output, end)
+    sys.exit(end())

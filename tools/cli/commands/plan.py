@@ -1,0 +1,130 @@
+"""`tapgate plan`."""
+
+from typing import Any
+
+import click
+
+from tapgate.gates.report.text import printable
+from tapgate.model.device import gpu_index
+from tapgate.model.engine.depth import choose_depth
+from tapgate.model.errors import Absent
+from tapgate.model.file import ModelFile
+from tapgate.model.memory import available as rooms
+from tapgate.model.memory import placement
+from tapgate.model.memory.placement import MemoryBudget, Placement
+from tapgate.model.memory.plan import EngineConfig
+from tapgate.model.memory.units import exact_size, format_size
+from tapgate.tools.cli import options
+from tapgate.tools.cli.console import notice, print_json
+from tapgate.tools.cli.table import table
+
+ITEM_TITLES = {
+    "weights": "weights, as repacked",
+    "kv_cache": "KV cache",
+    "recurrent_state": "recurrent state",
+    "rollback": "saved states for rollback",
+    "draft": "draft: weights, KV cache, scratch",
+    "scratch": "scratch",
+    "graphs": "graphs",
+    "rounding": "allocator's rounding, at most",
+}
+SLOT_ITEMS = ("kv_cache", "recurrent_state", "rollback")
+
+
+@click.command("plan")
+@options.model_options
+@options.device_option
+@options.ctx_option
+@options.parallel_option
+@options.mtp_option
+@options.placement_options
+@options.json_option
+def command(
+    model: ModelFile,
+    device: str,
+    ctx: int | None,
+    parallel: int | None,
+    depth: int | None,
+    room: int | None,
+    host_room: int | None,
+    n_cpu_moe: int | None,
+    as_json: bool,
+) -> None:
+    """Give memory floors and placement from the header alone.
+
+    A floor is the least room in which a configuration runs. Under one, the exit code is 2 and the message says what
+    would fit. The context is 4,096 unless given, and the draft is on if the file has one.
+    """
+    depth, why_plain = choose_depth(model, depth)
+    setup = EngineConfig(ctx=ctx or min(EngineConfig.ctx, model.spec.context), slots=parallel or 1, depth=depth)
+    index = gpu_index(device)
+    card = rooms.query_gpu(index) if index is not None and room is None else None
+    if card:
+        room = max(0, card.free - rooms.CONTEXT_BYTES)
+    elif room is None and device.startswith("cuda"):
+        raise Absent(f"nvidia-smi lists no GPU {device}: give --room to plan without one")
+    limits = MemoryBudget(room, rooms.host_room() if host_room is None else host_room, n_cpu_moe)
+    for line in filter(None, [*model.notices, why_plain]):
+        notice(line)
+    if setup.ctx > model.spec.context:
+        notice(f"-c {setup.ctx} is past the model's own limit of {model.spec.context}")
+
+    document = {
+        "model": str(model.path),
+        "ctx": setup.ctx,
+        "parallel": setup.slots,
+        "mtp": setup.depth,
+        "floor_bytes": placement.card_floor(model, setup, n_cpu_moe),
+        "host_floor_bytes": placement.host_floor(model, setup, room, n_cpu_moe),
+        "resident_bytes": placement.card_floor(model, setup, 0),
+        "room_bytes": room,
+        "host_room_bytes": limits.host_room,
+        "card": card and card.name,
+        "cuda_context_bytes": rooms.CONTEXT_BYTES,
+    }
+    try:
+        placed = placement.fit(model, setup, limits)
+    except placement.UnderFloor as refusal:
+        if as_json:
+            print_json(document | {"fits": False, "error": str(refusal), "exit_code": refusal.exit_code})
+        raise
+    document |= _placed(placed)
+    if as_json:
+        print_json(document)
+    else:
+        click.echo("\n".join([printable(f"{model.path.name}, {placement.describe(setup)}"), "", *_lines(document)]))
+
+
+def _placed(placed: Placement) -> dict[str, Any]:
+    card = placed.plan.items() | {"graphs": placement.GRAPH_BYTES, "rounding": placement.ROUNDING_BYTES}
+    return {
+        "fits": True,
+        "n_cpu_moe": placed.setup.n_cpu_moe,
+        "chunk": placed.setup.prefill_rows,
+        "card_bytes": placement.card_need(placed.plan),
+        "host_bytes": placed.plan.host_bytes,
+        "card_items": card,
+        "host_items": {item: size for item, size in placed.plan.items(host=True).items() if size},
+    }
+
+
+def _lines(plan: dict[str, Any]) -> list[str]:
+    rows = []
+    for item, size in plan["card_items"].items():
+        each = format_size(size // plan["parallel"]) if item in SLOT_ITEMS else ""
+        host = plan["host_items"].get(item)
+        rows.append([ITEM_TITLES[item], format_size(size), format_size(host) if host else "", each])
+    rows.append(["total", format_size(plan["card_bytes"]), format_size(plan["host_bytes"]), ""])
+    room, host_room = plan["room_bytes"], plan["host_room_bytes"]
+    source = f", free on {plan['card']} less the context" if plan["card"] else ""
+    facts = {
+        "placement": f"--n-cpu-moe {plan['n_cpu_moe']}, and prefill takes {plan['chunk']:,} rows at a time",
+        "card floor": exact_size(plan["floor_bytes"]),
+        "no offload from": exact_size(plan["resident_bytes"]),
+        "card room": "no GPU; give --room to plan for one" if room is None else format_size(room) + source,
+        "CUDA context": f"allow {format_size(plan['cuda_context_bytes'])} besides the room",
+        "host floor": exact_size(plan["host_floor_bytes"]) + (" at this GPU room" if room else ""),
+        "host room": "unknown" if host_room is None else format_size(host_room),
+    }
+    items = table(["Item", "Gpu", "Host", "Each slot"], rows)
+    return [*items, "", *(printable(f"{name:<17}{text}") for name, text in facts.items())]

@@ -1,0 +1,88 @@
+"""Options that several commands share. Each is a decorator; its comment names the argument that it gives."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tapgate.model.errors import BadInput
+from tapgate.tools.cli.console import JSON_OWED
+
+Command = Callable[..., Any]
+PATH = click.Path(path_type=Path, readable=False)  # whoever opens it names what is wrong with it
+MAX_DEPTH = 8
+
+
+class Size(click.ParamType):
+    """Bytes, written as `16G`, `15.5GiB` or a plain count."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        from tapgate.model.memory.units import parse_size
+
+        try:
+            return parse_size(str(value))
+        except BadInput as error:
+            self.fail(str(error), param, ctx)
+
+
+def model_options(command: Command) -> Command:
+    """-m, -md and -hf, opened: gives `model: ModelFile`."""
+
+    @click.option("-m", "--model", "path", type=PATH, help="GGUF file, or any shard.  [default: the embedded model]")
+    @click.option("-md", "--model-draft", "draft", type=PATH, help="GGUF file that holds the NextN layer.")
+    @click.option("-hf", "--hf-repo", "repo", metavar="REPO[:QUANT]", help="Download the model from Hugging Face.")
+    @functools.wraps(command)
+    def with_model(*args: Any, path: Path | None, draft: Path | None, repo: str | None, **kwargs: Any) -> Any:
+        from tapgate.model.file import open_model
+        from tapgate.refsets.defaults import MODEL
+
+        if repo is not None:
+            if path is not None:
+                raise BadInput("-m and -hf both name a model: give one")
+            from tapgate.tools.cli.hf_download import download
+
+            path = download(repo)
+        return command(*args, model=open_model(path or MODEL, draft), **kwargs)
+
+    return with_model
+
+
+def _owe_json(ctx: click.Context, param: click.Parameter, value: bool) -> bool:
+    ctx.meta[JSON_OWED] = value
+    return value
+
+
+# as_json: bool
+json_option = click.option("--json", "as_json", is_flag=True, callback=_owe_json, help="Print one JSON document.")
+# device: str, for select_device or find_device
+device_option = click.option(
+    "--device",
+    default="auto",
+    metavar="auto|cuda|cuda:N|cpu",
+    help="Where to run. auto takes a GPU if there is one.  [default: auto]",
+)
+# refset: Path | None
+refset_option = click.option("--refset", type=PATH, metavar="DIR", help="Reference set made by `tapgate dump`.")
+# ctx: int | None
+ctx_option = click.option("-c", "--ctx-size", "ctx", type=click.IntRange(min=1), help="Positions in each slot.")
+# parallel: int | None
+parallel_option = click.option("-np", "--parallel", type=click.IntRange(min=1), help="Slots.")
+# depth: int | None
+mtp_option = click.option("--mtp", "depth", type=click.IntRange(0, MAX_DEPTH), help="Draft depth; 0 is plain decode.")
+
+_PLACEMENT = (
+    click.option("--room", type=Size(), help="Card memory to use, such as 16G.  [default: what is free]"),
+    click.option("--host-room", type=Size(), help="Host memory to use.  [default: what is available]"),
+    click.option("-ncmoe", "--n-cpu-moe", type=click.IntRange(min=0), help="Layers whose experts stay on the host."),
+)
+
+
+def placement_options(command: Command) -> Command:
+    """Gives `room`, `host_room` and `n_cpu_moe`, each `int | None`."""
+    for option in reversed(_PLACEMENT):
+        command = option(command)
+    return command
