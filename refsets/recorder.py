@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer
+from tapgate.refsets.source import DeclaredPrecision, Info, MemoryTaps, OpPrecisions, Producer, op_precisions
 from tapgate.refsets.steps import Cursor, Graph, Step
 from tapgate.refsets.store.installer import installing
 from tapgate.refsets.store.writer import SetWriter
@@ -29,6 +29,7 @@ class Recorder(MemoryTaps):
         recorder.save("taps")
 
     `precision`, `state` and `kv` declare what activations, the recurrent state and the KV cache are rounded to.
+    `accumulation` is the type of the sums in matmuls, and `ops` gives single ops their own: `{"ffn_moe_*": "f16"}`.
     """
 
     def __init__(
@@ -38,8 +39,12 @@ class Recorder(MemoryTaps):
         kv: str | None = None,
         pairing: str | None = None,
         name: str = "unknown",
+        accumulation: str | None = None,
+        ops: OpPrecisions | None = None,
     ) -> None:
-        super().__init__(Info(producer=Producer(name), precision=Precision(precision, state, kv), pairing=pairing))
+        declared = DeclaredPrecision(precision, state, kv, accumulation, op_precisions(ops))
+        super().__init__(Info(producer=Producer(name), precision=declared, pairing=pairing))
+        self._cursor, self._followed = Cursor(), 0  # the cursor has taken this many steps
         self._open: dict[str, torch.Tensor] | None = None
 
     @contextmanager
@@ -52,11 +57,13 @@ class Recorder(MemoryTaps):
         keep: int | None = None,
         chained: bool = False,
         precision: str | None = None,
+        prefix_from: int | None = None,
     ) -> Iterator[None]:
         """Record one pass over one sequence. A pass that raises is not recorded.
 
         By default it starts after the rows that were kept, and keeps all of its own. `start=0` starts the slot afresh.
-        A draft's first proposal has `keep=0`, and the later ones `chained=True`.
+        A draft's first proposal has `keep=0`, and the later ones `chained=True`. After a hit in a prefix cache,
+        `prefix_from` is the slot that computed the rows below `start`.
         """
         import torch
 
@@ -65,14 +72,13 @@ class Recorder(MemoryTaps):
         given = torch.as_tensor(tokens)
         if sum(size > 1 for size in given.shape) > 1:
             raise TapSetError(f"tokens have the shape {list(given.shape)}: record each sequence as a step of its own")
-        ids, cursor = tuple(given.flatten().tolist()), Cursor()
-        for earlier in self.steps:
-            cursor.advance(earlier)
+        ids, cursor = tuple(given.flatten().tolist()), self._follow()
         start = cursor.next_start(graph, slot, chained) if start is None else start
         keep = (0 if chained else len(ids)) if keep is None else int(keep)
-        step = Step(graph, slot, ids, tuple(range(start, start + len(ids))), keep, chained, precision)
+        positions = tuple(range(start, start + len(ids)))
+        step = Step(graph, slot, ids, positions, keep, chained, precision, prefix_from=prefix_from)
         try:
-            cursor.advance(step)
+            cursor.check(step)
         except TapSetError as error:
             raise TapSetError(f"step {len(self.steps)}: {error}") from None
         taps: dict[str, torch.Tensor] = {}
@@ -102,16 +108,19 @@ class Recorder(MemoryTaps):
         return module.register_forward_hook(record)
 
     def keep(self, rows: int, slot: int = 0) -> None:
-        """Say afterwards how many rows were kept of the slot's last trunk step, and of the draft's walk over it."""
+        """Say afterwards how many rows were kept of the slot's last trunk step, and of the draft forward over it."""
         if self._open is not None:
             raise TapSetError("keep() applies to a finished step: call it after the `with` block")
-        trunk = [index for index, step in enumerate(self.steps) if (step.graph, step.slot) == ("trunk", slot)]
-        if not trunk:
+        backwards = range(len(self.steps) - 1, -1, -1)
+        last = next((i for i in backwards if (self.steps[i].graph, self.steps[i].slot) == ("trunk", slot)), None)
+        if last is None:
             raise TapSetError(f"slot {slot} has had no trunk step")
-        verified = self.steps[trunk[-1]]
-        for index, step in enumerate(self.steps[trunk[-1] :], trunk[-1]):
-            if (step.slot, step.positions) == (slot, verified.positions) and not step.chained:
-                self.steps[index] = replace(step, keep=int(rows))
+        cursor, verified = self._follow(), self.steps[last]
+        for index, step in enumerate(self.steps[last:], last):
+            if step.slot == slot:
+                if step.positions == verified.positions and not step.chained:
+                    self.steps[index] = replace(step, keep=int(rows))
+                cursor.take(self.steps[index])
 
     def save(self, folder: str | os.PathLike[str], replace: bool = True) -> None:
         """Write a tap set. It takes the place of an earlier set, and of nothing else."""
@@ -125,3 +134,12 @@ class Recorder(MemoryTaps):
                     narrow = tap.is_floating_point() and tap.element_size() < 4  # numpy lacks most of these
                     writer.put(name, (tap.float() if narrow else tap).numpy())
             writer.finish(self.info)
+
+    def _follow(self) -> Cursor:
+        """The cursor after every step so far, those given to `add` included."""
+        if self._followed > len(self.steps):  # the caller has cleared the steps
+            self._cursor, self._followed = Cursor(), 0
+        for step in self.steps[self._followed :]:
+            self._cursor.advance(step)
+            self._followed += 1
+        return self._cursor

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tapgate.refsets.errors import TapSetError
@@ -13,8 +14,12 @@ if TYPE_CHECKING:
     import torch
 
 STATE_PRECISIONS = ("f32", "f16", "bf16")
-KV_PRECISIONS = ("f32", "f16", "bf16", "q8_0")
+KV_PRECISIONS = ("f32", "f16", "bf16", "fp8", "q8_0", "q4_0")
+ACCUMULATIONS = ("f32", "f16")
+OP_PRECISIONS = ACTIVATION_PRECISIONS
 PAIRINGS = ("zero-row", "shifted")
+
+OpPrecisions = Mapping[str, str] | Iterable[str | tuple[str, str]]
 
 
 def _check_choice(what: str, value: str | None, choices: Sequence[str]) -> None:
@@ -22,18 +27,44 @@ def _check_choice(what: str, value: str | None, choices: Sequence[str]) -> None:
         raise TapSetError(f"{what} is {value!r}, not one of {', '.join(choices)}")
 
 
+def op_precisions(given: OpPrecisions | None) -> tuple[tuple[str, str], ...]:
+    """(pattern, type) pairs, from a mapping, from pairs, or from `PATTERN=TYPE` strings."""
+    items = given.items() if isinstance(given, Mapping) else [given] if isinstance(given, str) else given or ()
+    pairs = []
+    for item in items:
+        pattern, kind = item.rpartition("=")[::2] if isinstance(item, str) else item
+        if not pattern or not kind:
+            raise TapSetError(f"an op's precision is written PATTERN=TYPE, such as ffn_moe_*=f16, not {item!r}")
+        _check_choice(f"the precision of {pattern!r}", kind, OP_PRECISIONS)
+        pairs.append((pattern, kind))
+    return tuple(pairs)
+
+
+def precision_of_op(ops: Iterable[tuple[str, str]], name: str) -> str | None:
+    """The type of the first pattern that matches a tap's name, with or without its layer."""
+    stem = name.partition("-")[0]
+    return next((kind for pattern, kind in ops if fnmatchcase(name, pattern) or fnmatchcase(stem, pattern)), None)
+
+
 @dataclass(frozen=True)
-class Precision:
+class DeclaredPrecision:
     """What the producer rounds to. `None` is undeclared."""
 
     activations: str | None = None
     state: str | None = None
     kv: str | None = None
+    accumulation: str | None = None  # of the sums in matmuls
+    ops: tuple[tuple[str, str], ...] = ()  # (pattern, type) for ops whose activations differ from the rest
 
     def __post_init__(self) -> None:
         _check_choice("the activations' precision", self.activations, ACTIVATION_PRECISIONS)
         _check_choice("the state's precision", self.state, STATE_PRECISIONS)
         _check_choice("the KV cache's precision", self.kv, KV_PRECISIONS)
+        _check_choice("the precision of accumulation", self.accumulation, ACCUMULATIONS)
+        object.__setattr__(self, "ops", op_precisions(self.ops))
+
+
+Precision = DeclaredPrecision  # its name in the first release
 
 
 @dataclass(frozen=True)
@@ -52,7 +83,7 @@ class Info:
 
     model: str | None = None  # the model's identity by content
     producer: Producer = field(default_factory=Producer)
-    precision: Precision = field(default_factory=Precision)
+    precision: DeclaredPrecision = field(default_factory=DeclaredPrecision)
     pairing: str | None = None
     layers: tuple[int, ...] | None = None  # only these were tapped; a tap of another layer is there as an input
 

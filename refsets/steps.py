@@ -16,7 +16,8 @@ class Step:
     """What a pass was given, and how much of it was committed.
 
     A step that starts at position 0 starts its graph of the slot afresh. One that starts at position p sees, for each
-    earlier position, the row that its graph last wrote there.
+    earlier position, the row that its graph last wrote there. With `prefix_from`, its slot first takes over another
+    slot's earlier rows, the draft's included, as on a hit in a prefix cache.
     """
 
     graph: Graph
@@ -27,6 +28,7 @@ class Step:
     chained: bool = False  # a draft step fed the output of the slot's previous draft step
     precision: str | None = None  # of activations, where it differs from the declared one
     tapped: bool = True  # False: it holds only history that later steps need, and is not judged
+    prefix_from: int | None = None  # the slot whose kept rows below `start` this trunk step resumes from
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens", tuple(int(token) for token in self.tokens))
@@ -57,6 +59,8 @@ class Step:
             return f"keep is {self.keep}, but the step has {self.rows} rows"
         if self.chained and (self.graph != "draft" or self.rows != 1):
             return "only a draft step of one row can be chained"
+        if self.prefix_from is not None and (self.graph != "trunk" or self.start == 0):
+            return "only a trunk step that starts past position 0 can take a prefix from a slot"
         if self.precision not in (None, *ACTIVATION_PRECISIONS):
             return f"precision is {self.precision!r}, not one of {', '.join(ACTIVATION_PRECISIONS)}"
         return None
@@ -75,11 +79,21 @@ class Cursor:
 
     def advance(self, step: Step) -> None:
         """Take the next step, or refuse one that cannot follow those before it."""
-        committed = self.next_start(step.graph, step.slot)
-        if step.graph == "trunk" and step.start not in (0, committed):
-            raise TapSetError(f"it starts at position {step.start}, but slot {step.slot} has kept {committed} rows")
+        self.check(step)
+        self.take(step)
+
+    def check(self, step: Step) -> None:
+        if step.prefix_from is not None:
+            if step.start > (kept := self.next_start("trunk", step.prefix_from)):
+                raise TapSetError(f"it takes {step.start} rows from slot {step.prefix_from}, which has kept {kept}")
+        elif step.graph == "trunk" and step.start not in (0, kept := self.next_start("trunk", step.slot)):
+            raise TapSetError(f"it starts at position {step.start}, but slot {step.slot} has kept {kept} rows")
         if step.chained and step.slot not in self._after_draft:
             raise TapSetError(f"it is chained, but slot {step.slot} has had no draft step")
+
+    def take(self, step: Step) -> None:
+        if step.prefix_from is not None:
+            self._committed["draft", step.slot] = min(step.start, self.next_start("draft", step.prefix_from))
         if step.graph == "draft":
             self._after_draft[step.slot] = step.start + (step.keep or step.rows)
         if step.keep or not step.chained:

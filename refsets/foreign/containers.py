@@ -22,11 +22,15 @@ Arrays = dict[str, Callable[[], "torch.Tensor"]]
 _UNREADABLE = (OSError, ValueError, EOFError, SafetensorError, zipfile.BadZipFile, zlib.error)
 
 
+def npy_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("*.npy") if not file.name.startswith("._"))
+
+
 def open_arrays(path: Path) -> Arrays:
     """A reader for each array in the file or folder. A file's kind is told from its content, not its name."""
     try:
         if path.is_dir():
-            files = sorted(file for file in path.glob("*.npy") if not file.name.startswith("._"))
+            files = npy_files(path)
             if not files:
                 raise TapSetError(f"{path} holds no taps: it has neither a manifest.json nor .npy files")
             return {file.stem: partial(_from_numpy, file, file.stem, partial(np.load, file)) for file in files}

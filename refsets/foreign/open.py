@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.foreign.containers import Arrays, open_arrays
+from tapgate.refsets.foreign.containers import Arrays, npy_files, open_arrays
 from tapgate.refsets.foreign.name_map import NameMap, read_name_map
 from tapgate.refsets.foreign.reorder import Dimensions
 from tapgate.refsets.source import Info, TapSource
 from tapgate.refsets.steps import Step
 from tapgate.refsets.store import manifest
-from tapgate.refsets.store.manifest import Entry, Manifest, read_manifest
+from tapgate.refsets.store.manifest import Manifest, StoredStep, read_manifest
 from tapgate.refsets.store.reader import StoredTaps, open_steps
 from tapgate.refsets.store.verify import check_files, check_model, locate, manifest_of
 from tapgate.refsets.store.writer import DATA_FILE
@@ -39,10 +39,8 @@ def open_taps(
     have if they declare one. `pairing` overrides the declared one.
     """
     path, name_map = Path(path), read_name_map(names)
-    if path.is_dir() and any(name == manifest.NAME or DATA_FILE.fullmatch(name) for name in os.listdir(path)):
-        found, steps = _several(manifest_of(path), name_map, model)
-    elif path.suffix.lower() == ".json":
-        found, steps = _several(path, name_map, model)
+    if listing := _manifest_path(path):
+        found, steps = _several(listing, name_map, model)
     else:
         found, steps = _one_pass(path, name_map.renamed(open_arrays(path)), spec, pairing)
     taps = StoredTaps(path, found, _in_our_order(steps, found, name_map, spec))
@@ -50,9 +48,26 @@ def open_taps(
     return taps
 
 
+def input_files(path: str | os.PathLike[str] | None, names: Names = None) -> list[Path]:
+    """Every file that `open_taps` or `open_set` would read, the name map included. It needs no model and no torch."""
+    files = [Path(names)] if isinstance(names, str | os.PathLike) else []
+    if path is None:
+        return files
+    parts = [Path(path)]
+    if listing := _manifest_path(Path(path)):
+        parts = [listing, *(listing.parent / name for name in manifest.named_files(listing))]
+    return files + [file for part in parts for file in (npy_files(part) if part.is_dir() else [part])]
+
+
+def _manifest_path(path: Path) -> Path | None:
+    if path.is_dir() and any(name == manifest.NAME or DATA_FILE.fullmatch(name) for name in os.listdir(path)):
+        return manifest_of(path)
+    return path if path.suffix.lower() == ".json" else None
+
+
 def apply_map(source: TapSource, spec: Dimensions, names: Names = None) -> StoredTaps:
     """The same taps under our names and in our orders, for a source that is already open."""
-    name_map, found = read_name_map(names), Manifest(source.info, [Entry(step) for step in source.steps])
+    name_map, found = read_name_map(names), Manifest(source.info, [StoredStep(step) for step in source.steps])
     steps = [
         name_map.renamed({name: partial(source.read, index, name) for name in source.names(index)})
         for index in range(len(source.steps))
@@ -88,7 +103,7 @@ def _several(path: Path, name_map: NameMap, model: str | None) -> tuple[Manifest
 
 
 def _one_pass(path: Path, arrays: Arrays, spec: Dimensions, pairing: str | None) -> tuple[Manifest, list[Arrays]]:
-    """A trunk step from position 0, and the draft's walk over it if there are draft taps."""
+    """A trunk step from position 0, and the draft forward over it if there are draft taps."""
     if "tokens" not in arrays:
         raise TapSetError(f"{path} has no array named 'tokens': save the token ids of the pass under that name")
     tokens = _token_ids(arrays, "tokens", path)
@@ -100,7 +115,7 @@ def _one_pass(path: Path, arrays: Arrays, spec: Dimensions, pairing: str | None)
         passes["draft"] = (_shifted(tokens, draft, spec, path) if pairing == "shifted" else tokens, draft)
     try:
         entries = [
-            Entry(Step("draft" if graph == "draft" else "trunk", 0, tuple(ids), tuple(range(len(ids))), len(ids)))
+            StoredStep(Step("draft" if graph == "draft" else "trunk", 0, tuple(ids), tuple(range(len(ids))), len(ids)))
             for graph, (ids, _) in passes.items()
         ]
     except TapSetError as error:

@@ -8,17 +8,17 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.source import Info, Precision, Producer
+from tapgate.refsets.source import DeclaredPrecision, Info, Producer, op_precisions
 from tapgate.refsets.steps import Cursor, Step
 from tapgate.refsets.store.jsonfile import check_keys, get, get_list, read_object
 
 NAME = "manifest.json"
 FORMAT = "tapgate-taps"
-VERSION = 1
+VERSION = 2  # the newest. A set that uses nothing of version 2 is written as version 1
 
 _KEYS = ("format", "version", "model", "producer", "precision", "pairing", "layers", "steps", "files", "digest")
 _STEP_KEYS = (
-    *("graph", "slot", "tokens", "positions", "start", "keep", "chained", "precision", "tapped"),
+    *("graph", "slot", "tokens", "positions", "start", "keep", "chained", "precision", "tapped", "prefix_from"),
     *("file", "files", "same"),
 )
 
@@ -32,7 +32,7 @@ class Checksum:
 
 
 @dataclass
-class Entry:
+class StoredStep:
     """A step and the files that hold its taps."""
 
     step: Step
@@ -45,7 +45,7 @@ class Manifest:
     """A manifest written by hand may have no checksums and no digest."""
 
     info: Info
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[StoredStep] = field(default_factory=list)
     checksums: dict[str, Checksum] | None = None
     altered: bool = False  # the manifest carries a digest of itself that does not match
 
@@ -71,13 +71,33 @@ class Manifest:
         return "{\n" + ",\n".join(lines) + "\n}\n"
 
     def _document(self) -> dict[str, Any]:
+        precision = self.info.precision
+        newer = (
+            precision.kv in ("fp8", "q4_0")
+            or precision.accumulation
+            or precision.ops
+            or any(step.prefix_from is not None for step in self.steps)
+        )
         return {
             "format": FORMAT,
-            "version": VERSION,
-            **asdict(self.info),
-            "steps": [{**asdict(entry.step), "files": entry.files, "same": entry.same} for entry in self.entries],
+            "version": 2 if newer else 1,
+            **info_as_json(self.info),
+            "steps": [_step_as_json(entry) for entry in self.entries],
             "files": {name: asdict(checksum) for name, checksum in (self.checksums or {}).items()},
         }
+
+
+def info_as_json(info: Info) -> dict[str, Any]:
+    """The manifest's declarations. Those of version 2 are left out unless they are used."""
+    declared = info.precision
+    newer = {"accumulation": declared.accumulation, "ops": [f"{pattern}={kind}" for pattern, kind in declared.ops]}
+    precision = {"activations": declared.activations, "state": declared.state, "kv": declared.kv}
+    return asdict(info) | {"precision": precision | {key: value for key, value in newer.items() if value}}
+
+
+def _step_as_json(entry: StoredStep) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(entry.step).items() if key != "prefix_from" or value is not None}
+    return fields | {"files": entry.files, "same": entry.same}
 
 
 def _digest(document: Mapping[str, Any]) -> str:
@@ -98,6 +118,16 @@ def read_manifest(path: Path, tokens_in: Callable[[list[str]], list[int]] | None
         raise TapSetError(f"{path}: {error}") from None
 
 
+def named_files(path: Path) -> list[str]:
+    """The files that a manifest names, found without opening any of them."""
+    document = read_object(path)
+    try:
+        of_steps = [name for item in get_list(document, "steps", dict) or () for name in _files(item)]
+        return list(dict.fromkeys([*of_steps, *(_checksums(document) or ())]))
+    except TapSetError as error:
+        raise TapSetError(f"{path}: {error}") from None
+
+
 def _check_version(document: Mapping[str, Any]) -> None:
     if document.get("format", FORMAT) != FORMAT or "steps" not in document:
         raise TapSetError(f"not a tap set's manifest: it needs 'steps', and 'format' must be {FORMAT!r}")
@@ -111,7 +141,7 @@ def _check_version(document: Mapping[str, Any]) -> None:
 def _info(document: Mapping[str, Any]) -> Info:
     producer, precision = get(document, "producer", dict, {}), get(document, "precision", dict, {})
     check_keys(producer, ("name", "build", "backend", "settings"))
-    check_keys(precision, ("activations", "state", "kv"))
+    check_keys(precision, ("activations", "state", "kv", "accumulation", "ops"))
     return Info(
         model=get(document, "model", str),
         producer=Producer(
@@ -120,10 +150,15 @@ def _info(document: Mapping[str, Any]) -> Info:
             get(producer, "backend", str, ""),
             get(producer, "settings", dict, {}),
         ),
-        precision=Precision(**precision),
+        precision=_precision(precision),
         pairing=get(document, "pairing", str),
         layers=get_list(document, "layers", int),
     )
+
+
+def _precision(declared: Mapping[str, Any]) -> DeclaredPrecision:
+    activations, state, kv, sums = (get(declared, key, str) for key in ("activations", "state", "kv", "accumulation"))
+    return DeclaredPrecision(activations, state, kv, sums, op_precisions(get_list(declared, "ops", str)))
 
 
 def _inside(name: str) -> str:
@@ -147,21 +182,25 @@ def _checksums(document: Mapping[str, Any]) -> dict[str, Checksum] | None:
     return checksums
 
 
-def _entries(document: Mapping[str, Any], tokens_in: Callable[[list[str]], list[int]] | None) -> list[Entry]:
+def _entries(document: Mapping[str, Any], tokens_in: Callable[[list[str]], list[int]] | None) -> list[StoredStep]:
     entries, cursor = [], Cursor()
     for index, item in enumerate(get_list(document, "steps", dict) or ()):
         try:
             check_keys(item, _STEP_KEYS)
-            files = [_inside(name) for name in (get(item, "file", str), *(get_list(item, "files", str) or ())) if name]
+            files = _files(item)
             tokens = get_list(item, "tokens", int) or (tokens_in(files) if tokens_in else None)
             step = _step(item, tuple(tokens or ()), cursor)
             cursor.advance(step)
-            entries.append(Entry(step, files, _same(item, index)))
+            entries.append(StoredStep(step, files, _same(item, index)))
         except TapSetError as error:
             raise TapSetError(f"step {index}: {error}") from None
     if not entries:
         raise TapSetError("it lists no steps")
     return entries
+
+
+def _files(item: Mapping[str, Any]) -> list[str]:
+    return [_inside(name) for name in (get(item, "file", str), *(get_list(item, "files", str) or ())) if name]
 
 
 def _step(item: Mapping[str, Any], tokens: tuple[int, ...], cursor: Cursor) -> Step:
@@ -175,9 +214,8 @@ def _step(item: Mapping[str, Any], tokens: tuple[int, ...], cursor: Cursor) -> S
     start = get(item, "start", int, cursor.next_start(graph, slot, chained))
     positions = get_list(item, "positions", int) or tuple(range(start, start + len(tokens)))
     keep = get(item, "keep", int, 0 if chained else len(tokens))
-    return Step(
-        graph, slot, tokens, positions, keep, chained, get(item, "precision", str), get(item, "tapped", bool, True)
-    )
+    precision, tapped = get(item, "precision", str), get(item, "tapped", bool, True)
+    return Step(graph, slot, tokens, positions, keep, chained, precision, tapped, get(item, "prefix_from", int))
 
 
 def _same(item: Mapping[str, Any], index: int) -> dict[str, tuple[int, str]]:

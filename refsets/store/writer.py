@@ -12,7 +12,7 @@ from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.source import Info
 from tapgate.refsets.steps import Step, check_order
 from tapgate.refsets.store import manifest
-from tapgate.refsets.store.manifest import Checksum, Entry, Manifest
+from tapgate.refsets.store.manifest import Checksum, Manifest, StoredStep
 
 FILE_BYTES = 128 << 20  # a step's taps go to a new file once this much is held
 DATA_FILE = re.compile(r"step-\d+-[0-9a-f]{12}\.safetensors")  # named by content, so two sets can share a folder
@@ -26,7 +26,7 @@ class SetWriter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._entries: list[Entry] = []
+        self._entries: list[StoredStep] = []
         self._checksums: dict[str, Checksum] = {}
         self._held: dict[str, np.ndarray] = {}
         self._held_bytes = 0
@@ -36,7 +36,7 @@ class SetWriter:
     def begin(self, step: Step) -> None:
         """Start the next step."""
         self._flush()
-        self._entries.append(Entry(step))
+        self._entries.append(StoredStep(step))
         self._names.clear()
 
     def put(self, name: str, tap: np.ndarray) -> None:

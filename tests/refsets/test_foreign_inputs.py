@@ -40,7 +40,7 @@ def mapped(name, tap, names, rows=3):
 
 
 @pytest.mark.parametrize("container", ["t.safetensors", "t.npz", "t"])
-def test_one_pass_gives_a_trunk_step_and_the_drafts_walk(tmp_path, container):
+def test_one_pass_gives_a_trunk_step_and_the_draft_forward(tmp_path, container):
     arrays = {"tokens": TOKENS[None], "l_out-0": X, "odd": X, "mtp_enorm-2": X + 1, "ffn_up-2": X, "draft.h_nextn": X}
     taps = open_taps(save(tmp_path / container, arrays), SPEC)
     assert taps.steps == [Step(graph, 0, (5, 6, 7), (0, 1, 2), 3) for graph in ("trunk", "draft")]

@@ -3,7 +3,7 @@ import torch
 
 from tapgate.refsets import Recorder
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.source import Precision
+from tapgate.refsets.source import DeclaredPrecision
 from tapgate.refsets.store.reader import open_set
 
 
@@ -18,7 +18,7 @@ def test_hooks_and_taps_are_copied_and_saved(tmp_path):
     for _ in range(2):
         recorder.save(tmp_path / "taps")
     saved = open_set(tmp_path / "taps")
-    assert (saved.steps, saved.info.precision) == (recorder.steps, Precision("bf16", None, "f16"))
+    assert (saved.steps, saved.info.precision) == (recorder.steps, DeclaredPrecision("bf16", None, "f16"))
     assert torch.equal(saved.read(0, "model.input_embed"), expected)
     assert torch.equal(saved.read(0, "l_out-0"), expected.mT)
 

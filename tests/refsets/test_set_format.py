@@ -15,7 +15,7 @@ from small_sets import edit_manifest, fill, install
 from tapgate.model.file import open_model
 from tapgate.refsets import defaults
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.source import Info, Precision, Producer
+from tapgate.refsets.source import DeclaredPrecision, Info, Producer
 from tapgate.refsets.steps import Step, check_order
 from tapgate.refsets.store import writer
 from tapgate.refsets.store.reader import open_set
@@ -56,7 +56,7 @@ DAMAGE = {
     "is unfinished": lambda folder: (folder / "manifest.json").unlink(),
     "is missing": lambda folder: data_file(folder).unlink(),
     "Git LFS pointer": lambda folder: data_file(folder).write_text("version https://git-lfs.github.com/spec/v1"),
-    "format version 2 is newer": editing(version=2, unheard_of=1),
+    "format version 3 is newer": editing(version=3, unheard_of=1),
     "outside its folder: '../x'": naming("../x"),
     "outside its folder: '/x'": naming("/x"),
     "outside its folder: 'a/../../x'": editing(files={"a/../../x": {"bytes": 1, "sha256": ""}}),
@@ -129,7 +129,7 @@ def test_taps_stream_to_disk_and_equal_states_are_stored_once(tmp_path, monkeypa
         {"new_state-0": state, "ffn_moe_topk-0": np.eye(2, dtype=np.int32), "z-0": state[0].T},
         {"state_predelta-0": state.copy(), "new_state-0": state + 1},
     ]
-    info = Info("m", Producer("p", "b", "cpu", {"x": 1}), Precision("ggml", "f32", "f16"), "shifted", (0,))
+    info = Info("m", Producer("p", "b", "cpu", {"x": 1}), DeclaredPrecision("ggml", "f32", "f16"), "shifted", (0,))
     out = SetWriter(tmp_path)
     for step, arrays in zip(steps, taps, strict=True):
         out.begin(step)
@@ -168,7 +168,7 @@ def test_format_version_1_stays_readable(tmp_path):
     )
     opened = open_set(tmp_path, "m")
     assert opened.steps == [Step("trunk", 1, (7, 8), (0, 1), 2, False, "f16", False), Step("trunk", 1, (9,), (2,), 0)]
-    assert opened.info.precision == Precision("ggml", "f32", "f16")
+    assert opened.info.precision == DeclaredPrecision("ggml", "f32", "f16")
     assert torch.equal(opened.read(1, "state_predelta-0"), torch.tensor([[[1.5, -2]]]))
 
 

@@ -1,6 +1,5 @@
 """`tapgate verify`."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -8,7 +7,7 @@ import click
 from tapgate.gates.report.text import printable
 from tapgate.model.errors import BadInput
 from tapgate.refsets.defaults import REFSET
-from tapgate.refsets.store.manifest import Manifest
+from tapgate.refsets.store.manifest import Manifest, info_as_json
 from tapgate.refsets.store.verify import verify_set
 from tapgate.tools.cli.console import print_json
 from tapgate.tools.cli.options import PATH, json_option
@@ -34,7 +33,8 @@ def show_set(folder: Path, manifest: Manifest, done: str, as_json: bool) -> None
     size, tapped = sum(checksum.bytes for checksum in checksums.values()), sum(step.tapped for step in steps)
     if as_json:
         counts = {"steps": len(steps), "tapped_steps": tapped, "files": len(checksums), "bytes": size}
-        print_json({"verdict": "pass", "path": str(folder), "identity": manifest.identity, **asdict(info), **counts})
+        found = {"verdict": "pass", "path": str(folder), "identity": manifest.identity}
+        print_json(found | info_as_json(info) | counts)
         return
     producer = info.producer
     lines = [
