@@ -182,7 +182,7 @@ def _with_hints(judge: Judge, run: Run, failure: Failure, result: GateResult) ->
 
 
 def _unjudged(own: Judgement) -> list[str]:
-    blunt = [name for name, score in own.scores.items() if not score.sharp]
+    blunt = [name for name, score in own.scores.items() if not score.conclusive_rows]
     notices = [f"taken as given in steps that lack their inputs: {listed(own.given)}"] * bool(own.given)
     return notices + [
         f"{count(len(blunt), 'tap')} could not have failed, for want of taps before: {listed(blunt)}"

@@ -18,9 +18,9 @@ from tapgate.gates.oracle.graph.timeline import RowChunk
 class Check:
     """Visits the stages in order. Each row's figures stay on the device until its stage ends."""
 
-    def __init__(self, pieces: Sequence[RowChunk], *walks: Evaluator) -> None:
-        self.pieces, self.walks = pieces, walks
-        self.plan = walks[0].plan
+    def __init__(self, pieces: Sequence[RowChunk], *evaluators: Evaluator) -> None:
+        self.pieces, self.evaluators = pieces, evaluators
+        self.plan = evaluators[0].plan
         self.scores: dict[Key, Score] = {}
         self.rows: dict[Key, tuple[np.ndarray, np.ndarray]] = {}  # each row's error and band
         self.tied: dict[str, tuple[int, int]] = {}
@@ -33,18 +33,18 @@ class Check:
     @property
     def passed(self) -> bool:
         """Nothing failed, though something could have."""
-        return not self.failed and any(score.sharp for score in self.scores.values())
+        return not self.failed and any(score.conclusive_rows for score in self.scores.values())
 
     def run(self, index: int, device: str) -> None:
         stage = self.plan.stages[index]
-        for node, pieces in batches(stage, self.pieces, self.walks, device):
+        for node, pieces in batches(stage, self.pieces, self.evaluators, device):
             judged = [piece for piece in pieces if (node.name, piece) in self.plan.targets]
-            taps = [[walk.tap(node.name, piece) for piece in judged] for walk in self.walks]
+            taps = [[evaluator.tap(node.name, piece) for piece in judged] for evaluator in self.evaluators]
             rows = {
                 piece: 1 if node.state else min(len(side[i].value) for side in taps) for i, piece in enumerate(judged)
             }
             tails = rows if node.role is Role.HEAD else None
-            results = [walk.evaluate(stage, node, pieces, tails) for walk in self.walks]
+            results = [evaluator.evaluate(stage, node, pieces, tails) for evaluator in self.evaluators]
             if judged:
                 found = [
                     concat([x[None] if node.state else x[-rows[p] :] for x, p in zip(side, judged, strict=True)])
@@ -73,7 +73,7 @@ class Check:
                 self.rows[name, piece] = error, band
                 first = 0 if node.state and node.role is Role.CARRIED else piece.rows - rows
                 score = self.scores[name, piece] = Score.of(piece.step, piece.offset + first, error, band, norm)
-                if node.role is Role.CHOICE or (node.role is Role.HEAD and len(self.walks) > 1):
+                if node.role is Role.CHOICE or (node.role is Role.HEAD and len(self.evaluators) > 1):
                     ties, seen = self.tied.get(name, (0, 0))
                     self.tied[name] = ties + int(tied.sum()), seen + score.rows
         self._pending.clear()
@@ -100,9 +100,10 @@ class OracleCheck(Check):
         oracle = concat(expected[0])
         error, band, norm = _rows(tap.value - oracle.value, tap.variance + oracle.variance, oracle.value)
         if node.role is Role.PER_EXPERT and any(self.plan.unordered(node.name, piece) for piece in pieces):
-            walk = self.walks[0]
+            evaluator = self.evaluators[0]
             doubts = [
-                walk.order_in_doubt[p] if self.plan.unordered(node.name, p) else band.new_zeros(p.rows) for p in pieces
+                evaluator.order_in_doubt[p] if self.plan.unordered(node.name, p) else band.new_zeros(p.rows)
+                for p in pieces
             ]
             band = band.masked_fill(torch.cat(doubts) > 0, math.inf)
         return error, band, norm, torch.zeros_like(band)
@@ -114,8 +115,8 @@ class ReferenceCheck(Check):
     That difference is zero where the run was started from the reference's input and state.
     """
 
-    def __init__(self, pieces: Sequence[RowChunk], walk: Evaluator, reference: Evaluator) -> None:
-        super().__init__(pieces, walk, reference)
+    def __init__(self, pieces: Sequence[RowChunk], evaluator: Evaluator, reference: Evaluator) -> None:
+        super().__init__(pieces, evaluator, reference)
         self._chosen: dict[RowChunk, tuple[Tensor, Tensor]] = {}
         self._routed: set[str] = set()
 

@@ -65,16 +65,16 @@ class Evaluator:
 
 
 def batches(
-    stage: Stage, pieces: Sequence[RowChunk], walks: Sequence[Evaluator], device: str
+    stage: Stage, pieces: Sequence[RowChunk], evaluators: Sequence[Evaluator], device: str
 ) -> Iterator[tuple[Node, list[RowChunk]]]:
     """The stage's nodes with the pieces to compute together, in an order in which every input is ready."""
     busy = [
         piece
         for piece in pieces
         if piece.graph == stage.graph
-        and any((node.name, piece) in walk.plan.computed for walk in walks for node in stage.nodes)
+        and any((node.name, piece) in evaluator.plan.computed for evaluator in evaluators for node in stage.nodes)
     ]
-    for wave in _waves(stage, busy, walks, device):
+    for wave in _waves(stage, busy, evaluators, device):
         for by_piece, group in itertools.groupby(stage.nodes, lambda node: node.reach is not None):
             nodes = list(group)
             for together in [[piece] for piece in wave] if by_piece else [wave]:
@@ -82,7 +82,7 @@ def batches(
 
 
 def _waves(
-    stage: Stage, pieces: Sequence[RowChunk], walks: Sequence[Evaluator], device: str
+    stage: Stage, pieces: Sequence[RowChunk], evaluators: Sequence[Evaluator], device: str
 ) -> Iterator[list[RowChunk]]:
     widest = max(math.prod(node.shape) for node in stage.nodes if not node.state)
     limit = max(LEAST_ROWS, ELEMENTS_AT_ONCE[device] // widest)
@@ -90,8 +90,8 @@ def _waves(
     for piece in pieces:
         if wave and (
             sum(other.rows for other in wave) + piece.rows > limit
-            or any(walk.run.precision_of(piece) != walk.run.precision_of(wave[0]) for walk in walks)
-            or any(_fed_by_oracle(stage, piece, walk.plan) for walk in walks)
+            or any(evaluator.run.precision_of(piece) != evaluator.run.precision_of(wave[0]) for evaluator in evaluators)
+            or any(_fed_by_oracle(stage, piece, evaluator.plan) for evaluator in evaluators)
         ):
             yield wave
             wave = []

@@ -8,7 +8,7 @@ import torch
 from tapgate.gates.judge.align import Aligned
 from tapgate.gates.judge.checks import Check, OracleCheck, ReferenceCheck
 from tapgate.gates.judge.dependencies import Plan
-from tapgate.gates.judge.diagnose import messages as wording
+from tapgate.gates.judge.diagnose import messages
 from tapgate.gates.judge.diagnose.hypotheses import Hypotheses
 from tapgate.gates.judge.evaluate import Evaluator
 from tapgate.gates.judge.outcome import Judgement
@@ -42,11 +42,11 @@ class Judge:
 
     def blind_spots(self, run: Run) -> list[str]:
         """The known faults that would have left these taps within their bands."""
-        return self._trials(run).blind_spots()
+        return self._hypotheses(run).blind_spots()
 
     def coarser_fits(self, run: Run, failure: Failure) -> list[Precision]:
         """The precisions, each coarser than the run's in one respect, in which the failing tap would pass."""
-        return self._trials(run).coarser_fits(failure.tap) if failure.tap else []
+        return self._hypotheses(run).coarser_fits(failure.tap) if failure.tap else []
 
     def other_pairing_fits(self, run: Run, failure: Failure) -> str | None:
         """The draft's other pairing convention, if a failing draft tap would pass under it."""
@@ -70,7 +70,7 @@ class Judge:
                         check.run(index, self._weights.device.type)
                 self._weights.next_layer()
 
-    def _trials(self, run: Run, check: Check | None = None) -> Hypotheses:
+    def _hypotheses(self, run: Run, check: Check | None = None) -> Hypotheses:
         return Hypotheses(run, check or self._explained(run), self._weights, self._run)
 
     def _taps(self, run: Run) -> Taps:
@@ -124,10 +124,10 @@ class Judge:
         return outcome
 
     def _problems(self, check: Check) -> Iterable[tuple[tuple[int, str], str]]:
-        run = check.walks[0].run
-        for walk in reversed(check.walks):
-            whose = "" if walk.run is run else "in the reference, "
-            yield from ((at, whose + problem) for at, problem in walk.plan.taps.problems.items())
+        run = check.evaluators[0].run
+        for evaluator in reversed(check.evaluators):
+            whose = "" if evaluator.run is run else "in the reference, "
+            yield from ((at, whose + problem) for at, problem in evaluator.plan.taps.problems.items())
         if run.required:
             for step in range(len(run.source.steps)):
                 for name in set(run.required(step)).difference(run.source.names(step)):
@@ -136,7 +136,7 @@ class Judge:
     def _explain(self, check: Check, key: Key, outcome: Judgement) -> None:
         matches: tuple[str, ...] = ()
         if isinstance(check, OracleCheck):
-            faults = self._trials(check.walks[0].run, check).matches(key)
+            faults = self._hypotheses(check.evaluators[0].run, check).matches(key)
             matches = tuple(dict.fromkeys(title for title, _ in faults))
             stage = self._nodes[key[0]][1]
             for node in stage.nodes:
@@ -144,15 +144,15 @@ class Judge:
                 if other and other.ratio > 1 and any(node.op == shows_at for _, shows_at in faults):
                     key = node.name, key[1]
         (name, _), score, node = key, check.scores[key], self._nodes[key[0]][0]
-        outcome.suspects, sources = wording.span(check.plan, key)
+        outcome.suspects, sources = messages.span(check.plan, key)
         if isinstance(check, OracleCheck):
-            outcome.advice = wording.advice(name, outcome.suspects, self._nodes)
-            status = wording.inputs_status(sources, check.scores)
+            outcome.advice = messages.advice(name, outcome.suspects, self._nodes)
+            status = messages.inputs_status(sources, check.scores)
         else:
             status = "it is the first tap to leave the reference's"
         row = None if node.state and node.role is Role.CARRIED else score.row
         place = f"{name} step {score.step}" + ("" if node.state else f" row {row}")
-        message = f"{place}: {wording.measured(node, score)}; {status}"
+        message = f"{place}: {messages.measured(node, score)}; {status}"
         outcome.failure = Failure(message, name, score.step, row, score.error, score.band, matches)
 
 

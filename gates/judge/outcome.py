@@ -20,7 +20,7 @@ class Score:
     relative: float  # the largest relative error of any row
     rows: int  # that were compared
     failing: int
-    sharp: int  # of those, the rows whose band is smaller than the row itself
+    conclusive_rows: int  # of those, the rows whose band is smaller than the row itself
     error_squares: float  # summed over the rows
     value_squares: float
 
@@ -44,7 +44,7 @@ class Score:
                 relative=float(relative.max()),
                 rows=int(compared.sum()),
                 failing=int((ratio > 1).sum()),
-                sharp=int((band < scale).sum()),
+                conclusive_rows=int((band < scale).sum()),
                 error_squares=float(np.square(error[compared]).sum()),
                 value_squares=float(np.square(norm[compared]).sum()),
             )
@@ -55,7 +55,7 @@ class Score:
             relative=max(self.relative, other.relative),
             rows=self.rows + other.rows,
             failing=self.failing + other.failing,
-            sharp=self.sharp + other.sharp,
+            conclusive_rows=self.conclusive_rows + other.conclusive_rows,
             error_squares=self.error_squares + other.error_squares,
             value_squares=self.value_squares + other.value_squares,
         )
@@ -76,7 +76,7 @@ class Judgement:
     @property
     def compared(self) -> int:
         """Rows on which a wrong value could have failed."""
-        return sum(score.sharp for score in self.scores.values())
+        return sum(score.conclusive_rows for score in self.scores.values())
 
     def clause(self, name: str) -> Clause:
         steps = len({step for step, _ in self.by_step})

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tapgate.gates.report.text import plain
-from tapgate.gates.verdict import Clause, Failure, GateResult
+from tapgate.gates.verdict import Clause, Failure, Finding, GateResult
 from tapgate.model.device import Device
 
 
@@ -17,9 +17,24 @@ class Report:
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def verdict(self) -> Literal["pass", "fail"]:
-        """No clause failed, and at least one ran. A gate none of whose clauses applies decides nothing."""
+    def verdict(self) -> Literal["pass", "fail", "inconclusive"]:
+        """A pass needs a clause that ran, and none that failed."""
+        if self.error:
+            return "inconclusive"
         return "pass" if self.count("pass") and not self.count("fail") else "fail"
+
+    @property
+    def error(self) -> str | None:
+        """Why the run is inconclusive. A failure is a conclusion."""
+        return None if self.count("fail") else next((result.error for result in self.results if result.error), None)
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "fail": 1, "inconclusive": 2}[self.verdict]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for result in self.results for finding in result.findings]
 
     @property
     def clauses(self) -> list[Clause]:
@@ -28,7 +43,7 @@ class Report:
     @property
     def first_failure(self) -> Failure | None:
         failure = next((result.first_failure for result in self.results if result.first_failure), None)
-        return failure or (None if self.count("pass") else Failure("no clause ran"))
+        return failure or (None if self.count("pass") or self.error else Failure("no clause ran"))
 
     def count(self, verdict: str) -> int:
         return sum(clause.verdict == verdict for clause in self.clauses)
@@ -39,11 +54,19 @@ class Report:
         return plain(
             {
                 "verdict": self.verdict,
+                **({"error": self.error, "exit_code": self.exit_code} if self.error else {}),
                 "device": self.device.name,
                 "device_description": self.device.description,
                 "first_failure": asdict(failure) if failure else None,
-                "clauses": [{"gate": r.gate, **asdict(clause)} for r in self.results for clause in r.clauses],
+                "findings": [{"gate": r.gate, **asdict(finding)} for r in self.results for finding in r.findings],
+                "clauses": [
+                    {"gate": r.gate, **_without_findings(clause)} for r in self.results for clause in r.clauses
+                ],
                 "gates": {r.gate: {"notices": r.notices, "data": r.data} for r in self.results},
                 "provenance": self.provenance,
             }
         )
+
+
+def _without_findings(clause: Clause) -> dict[str, Any]:
+    return {key: value for key, value in asdict(clause).items() if key != "findings"}

@@ -54,7 +54,7 @@ class Hypotheses:
         spanned = {name for name, _ in self.plan.needed_for([key])}
         trials = {}
         for fault in FAULTS:
-            stages, changed = fault.plant(self.weights.model)
+            stages, changed = fault.inject(self.weights.model)
             if changed & spanned:
                 plan = self._plan(stages, self.pieces[: key[1].index + 1])
                 if key in plan.inputs:
@@ -73,7 +73,7 @@ class Hypotheses:
         """A fault would have shown if these taps, which are right, fail against an oracle that has it."""
         titles: dict[Check, str] = {}
         for fault in FAULTS:
-            stages, changed = fault.plant(self.weights.model)
+            stages, changed = fault.inject(self.weights.model)
             if changed:
                 plan = self._plan(stages, self.pieces)
                 reached = plan.depending_on(changed).intersection(self.plan.targets)

@@ -36,7 +36,7 @@ def test_every_tap_of_llama_cpp_is_explained_with_room_to_spare():
     assert list(outcome.scores) == [name for name in every if name != "gate_sigmoid-4"]  # which llama.cpp does not name
     assert outcome.failure is None and not outcome.given
     assert max(score.ratio for score in outcome.scores.values()) < 0.5
-    assert all(score.sharp >= 0.9 * score.rows for score in outcome.scores.values())
+    assert all(score.conclusive_rows >= 0.9 * score.rows for score in outcome.scores.values())
     assert outcome.scores["attn_norm-0"].relative < 2e-7 < 1e-3 < outcome.scores["z-0"].relative
 
 

@@ -73,7 +73,7 @@ def is_layer_output(name):
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.title} ({fault.ops[0]})")
 def test_a_known_fault_fails_at_its_tap_and_is_named(fault, model, judge):
     op, at = EXPECTED[fault.title]
-    taps = run_graph(model, STEPS[: 3 if at is None else at + 1], fault.plant(model)[0])
+    taps = run_graph(model, STEPS[: 3 if at is None else at + 1], fault.inject(model)[0])
     failure = judge.judge(Run(taps, F32))[0].failure
     assert op in failure.tap if op in ("state", "conv") else failure.tap.partition("-")[0] == op
     assert at in (None, failure.step)
@@ -82,7 +82,7 @@ def test_a_known_fault_fails_at_its_tap_and_is_named(fault, model, judge):
 
 def test_layer_outputs_alone_name_the_layer_and_the_fault(model, judge):
     fault = next(fault for fault in FAULTS if fault.title == "RoPE turns the whole head")
-    taps = copy_of(run_graph(model, STEPS[:1], fault.plant(model)[0]), is_layer_output)
+    taps = copy_of(run_graph(model, STEPS[:1], fault.inject(model)[0]), is_layer_output)
     (outcome,) = judge.judge(Run(taps, F32))
     assert (outcome.failure.tap, outcome.failure.matches) == ("l_out-1", (fault.title,))
     assert outcome.advice.startswith("the fault is in layer 1:") and "Tap attn_residual-1" in outcome.advice

@@ -10,7 +10,7 @@ from tapgate.gates.report import Report, terminal
 from tapgate.gates.report.html import charts, heat, render_html
 from tapgate.gates.report.junit import render_junit
 from tapgate.gates.report.text import to_json
-from tapgate.gates.verdict import Clause, GateResult
+from tapgate.gates.verdict import Clause, Failure, Finding, GateResult
 from tapgate.model.device import INTERPRETER
 
 AWKWARD = '"><script>&{{ 1 }}]]>\x1b[2J\x00\n\udcff模型'
@@ -47,6 +47,37 @@ def test_run_in_which_nothing_ran_fails_in_every_form():
     assert "no clause ran" in "".join(terminal.closing_lines(report))
     assert ElementTree.fromstring(render_junit(report)).get("failures") == "1"
     assert "FAIL" in Page(report).text
+
+
+def every_form(report):
+    return [
+        "\n".join(terminal.closing_lines(report)),
+        to_json(report.document()),
+        render_junit(report),
+        Page(report).text,
+    ]
+
+
+def test_every_finding_is_in_every_form():
+    findings = [
+        Finding("z-0 is too large", "z-0", "gain", 0.01, (0, 2), advice=("look at its scale",)),
+        Finding("Vcur-3 is negated", "Vcur-3", "row band", 2.0, (3,), ("a fault",), waived_by="Vcur*"),
+    ]
+    clause = Clause.judged("exact", 1, "", Failure("z-0 is too large", "z-0"), findings)
+    report = Report(INTERPRETER, [GateResult("compare", [clause])])
+    for form in every_form(report):
+        assert all(said in form for said in ("z-0 is too", "its scale", "Vcur-3 is negated", "a fault", "Vcur*"))
+    assert [(found["tap"], found["layers"]) for found in report.document()["findings"]] == [
+        ("z-0", [0, 2]),
+        ("Vcur-3", [3]),
+    ]
+
+
+def test_an_inconclusive_run_is_no_pass_in_any_form():
+    report = Report(INTERPRETER, [GateResult("compare", [Clause.judged("exact", 1, "")], error="too few taps")])
+    assert (report.verdict, report.exit_code, report.document()["error"]) == ("inconclusive", 2, "too few taps")
+    assert all("too few taps" in form for form in every_form(report))
+    assert ElementTree.fromstring(render_junit(report)).get("failures") == "1"
 
 
 def test_junit_has_a_case_for_each_clause():

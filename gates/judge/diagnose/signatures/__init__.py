@@ -4,5 +4,8 @@ They serve to name a failure, and to tell which faults a pass does not rule out.
 """
 
 from tapgate.gates.judge.diagnose.signatures import draft, state, trunk
+from tapgate.gates.judge.diagnose.signatures.known import KNOWN_FAULTS
+
+__all__ = ["FAULTS", "KNOWN_FAULTS"]
 
 FAULTS = (*trunk.FAULTS, *draft.FAULTS, *state.FAULTS)

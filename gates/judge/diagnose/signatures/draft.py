@@ -14,13 +14,14 @@ from tapgate.gates.judge.diagnose.signatures.fault import (
     rope_of,
     then,
 )
+from tapgate.gates.judge.diagnose.signatures.known import KNOWN_FAULTS
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.history import Attention
 from tapgate.gates.oracle.graph.nodes import Context
 from tapgate.gates.oracle.graph.timeline import History, RowChunk, Rows
 
 # The engine's token is unknown, so this one has no faulty op: it is told by where the failure lies.
-WRONG_TOKEN = "a chunk's last draft row takes a predicted token, not the known one"
+WRONG_TOKEN = KNOWN_FAULTS["last_draft_row_takes_a_prediction"].title
 
 
 def _without_prompt(piece: RowChunk) -> History:
@@ -39,36 +40,36 @@ def _with_zeros_for_prompt(right: Attention, c: Context, q: Estimate, *cached: E
     )
 
 
-_NO_PROMPT = "draft cache never sees the prompt"
-_NO_GAIN = "draft norm gains lack their +1"
+_NO_PROMPT = "draft_never_sees_the_prompt"
+_NO_GAIN = "draft_gains_lack_their_one"
 
 FAULTS = tuple(
     replace(fault, graph="draft")
     for fault in (
         Fault(
-            "draft fed the hidden row before the final norm",
+            "draft_fed_before_the_final_norm",
             ("mtp_h_input",),
             rewired(lambda spec: {"trunk": f"l_out-{spec.layers - 1}"}),
         ),
         Fault(
-            "chained step fed the draft's un-normed output",
+            "chain_fed_unnormed_output",
             ("mtp_h_input",),
             rewired(lambda spec: {"chain": f"mtp_post_ffn-{spec.layers}"}),
         ),
         Fault(
-            "hidden and embedding concatenated in the wrong order",
+            "hidden_before_embedding",
             ("mtp_concat",),
             instead(lambda right, c, embedded, hidden: right(c, hidden, embedded)),
         ),
         Fault(_NO_GAIN, ("mtp_enorm", "mtp_hnorm"), gains_plus(-1)),
         Fault(_NO_GAIN, NORMS, gains_plus(-1)),
         Fault(
-            "RoPE scaling applied to the trunk only",
+            "rope_scaling_in_the_trunk_only",
             ROPES,
             rope_of(lambda spec: replace(spec, yarn=None, rope_linear_factor=1.0)),
             possible=lambda spec: spec.yarn is not None or spec.rope_linear_factor != 1,
         ),
-        Fault("draft's shared expert never loaded", ("ffn_shexp",), then(torch.zeros_like)),
+        Fault("draft_shared_expert_never_loaded", ("ffn_shexp",), then(torch.zeros_like)),
         Fault(_NO_PROMPT, ("attn_pregate",), rewired(lambda spec: {"cache": _without_prompt})),
         Fault(_NO_PROMPT, ("attn_pregate",), instead(_with_zeros_for_prompt)),
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tapgate.gates.oracle import qwen35 as graph
+from tapgate.gates.judge.diagnose.signatures.known import KNOWN_FAULTS
+from tapgate.gates.oracle import qwen35
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.nodes import Context, Node, Op, Stage
 from tapgate.model.file import ModelFile
@@ -20,19 +21,23 @@ ROPES = ("Qcur", "Kcur")
 
 @dataclass(frozen=True)
 class Fault:
-    """One form of a known fault. Forms of the same fault share a title."""
+    """One form of a known fault. Forms of the same fault share an id."""
 
-    title: str
+    id: str  # a key of `KNOWN_FAULTS`
     ops: tuple[str, ...]
     change: Change
     graph: str | None = None  # only the trunk's ops, or only the draft's
     possible: Callable[[Spec], bool] = lambda spec: True
     shows_at: str | None = None  # the op to name if it fails too, though an earlier one fails first
 
-    def plant(self, model: ModelFile) -> tuple[tuple[Stage, ...], set[str]]:
+    @property
+    def title(self) -> str:
+        return KNOWN_FAULTS[self.id].title
+
+    def inject(self, model: ModelFile) -> tuple[tuple[Stage, ...], set[str]]:
         """The faulty graph, and the names of the nodes that differ: none if the model cannot have the fault."""
         stages, changed = [], set()
-        for stage in graph.stages(model.spec):
+        for stage in qwen35.stages(model.spec):
             nodes = list(stage.nodes)
             if self.graph in (None, stage.graph) and self.possible(model.spec):
                 for index, node in enumerate(nodes):
@@ -78,4 +83,4 @@ def gains_plus(shift: float) -> Change:
 
 
 def rope_of(other: Callable[[Spec], Spec]) -> Change:
-    return instead(lambda right, c, x: graph.rope(c, x, other(c.spec)))
+    return instead(lambda right, c, x: qwen35.rope(c, x, other(c.spec)))

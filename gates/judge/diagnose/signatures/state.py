@@ -13,7 +13,7 @@ from tapgate.gates.oracle.graph.timeline import RowChunk, Rows
 Before = Callable[[RowChunk], Rows | None]
 
 _CONV, _STATE, _BOTH = ("conv_states",), ("state_predelta",), ("conv_states", "state_predelta")
-_NO_CARRY = "second prompt chunk ignores the carried state"
+_NO_CARRY = "second_chunk_ignores_carried_state"
 
 
 def _after_rejected_rows(piece: RowChunk) -> Rows | None:
@@ -51,16 +51,16 @@ def _inherited(piece: RowChunk) -> Rows | None:
     return committed(piece) or piece.replaces
 
 
-def _forms(title: str, before: Before, *forms: tuple[str, ...]) -> list[Fault]:
-    return [Fault(title, ops, rewired(lambda spec: {"before": before})) for ops in forms]
+def _forms(fault: str, before: Before, *forms: tuple[str, ...]) -> list[Fault]:
+    return [Fault(fault, ops, rewired(lambda spec: {"before": before})) for ops in forms]
 
 
 FAULTS = (
-    *_forms("rejected rows stay in the recurrent state", _after_rejected_rows, _STATE, _BOTH),
-    *_forms("state rolled back, conv window not", _after_rejected_rows, _CONV),
-    *_forms("plain pass after a multi-row keep reads the first snapshot", _first_snapshot, _STATE, _BOTH),
-    *_forms("verified state never committed", _before_verified_pass, _STATE, _BOTH),
+    *_forms("rejected_rows_stay_in_state", _after_rejected_rows, _STATE, _BOTH),
+    *_forms("conv_window_not_rolled_back", _after_rejected_rows, _CONV),
+    *_forms("plain_pass_reads_first_snapshot", _first_snapshot, _STATE, _BOTH),
+    *_forms("verified_state_never_committed", _before_verified_pass, _STATE, _BOTH),
     *_forms(_NO_CARRY, _afresh_for_a_chunk, _BOTH),
     Fault(_NO_CARRY, ("conv_output_raw", "delta_rule"), instead(_from_zeros_for_a_chunk)),
-    *_forms("a reused slot inherits its old state", _inherited, _STATE, _BOTH),
+    *_forms("reused_slot_inherits_state", _inherited, _STATE, _BOTH),
 )

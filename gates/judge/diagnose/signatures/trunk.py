@@ -17,7 +17,7 @@ from tapgate.gates.judge.diagnose.signatures.fault import (
     then,
 )
 from tapgate.gates.oracle import ops
-from tapgate.gates.oracle.error import delta_rule as delta
+from tapgate.gates.oracle.error.delta_rule import delta_rule
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph import history
 from tapgate.gates.oracle.graph.nodes import Context, Node, Op, Stage
@@ -58,7 +58,7 @@ def _grouped_heads(right: Op, c: Context, state: Estimate, *rows: Estimate) -> E
     q, k, mixed, gate, beta = rows
     width, group = c.spec.delta_dim, c.spec.value_heads // c.spec.key_heads
     q, k = (x.heads(width).map(lambda t: t.repeat_interleave(group, 1)) for x in (q, k))
-    return delta.delta_rule(state, q, k, mixed.heads(width)[:, 2 * c.spec.key_heads :], gate, beta, c.precision)
+    return delta_rule(state, q, k, mixed.heads(width)[:, 2 * c.spec.key_heads :], gate, beta, c.precision)
 
 
 def _delta_output_in_f16(node: Node, stage: Stage, model: ModelFile) -> Node | None:
@@ -109,41 +109,41 @@ def _partly_rotary(spec: Spec) -> bool:
 
 
 _L2 = ("q_conv_predelta", "k_conv_predelta")
-_BF16_STATE = "recurrent state held in bf16"
+_BF16_STATE = "state_in_bf16"
 
 FAULTS = (
-    Fault("L2 norm clamps by epsilon instead of adding it", _L2, _l2_norm(_clamped)),
-    Fault("L2 norm takes the mean, not the sum", _L2, _l2_norm(_of_mean)),
+    Fault("l2_norm_clamps", _L2, _l2_norm(_clamped)),
+    Fault("l2_norm_takes_the_mean", _L2, _l2_norm(_of_mean)),
     Fault(
-        "tiled value heads read as grouped",
+        "value_heads_read_as_grouped",
         ("delta_rule",),
         instead(_grouped_heads),
         possible=lambda spec: 1 < spec.key_heads < spec.value_heads,
     ),
-    Fault("+1 added to norm gains twice", NORMS, gains_plus(1)),
+    Fault("norm_gains_get_one_twice", NORMS, gains_plus(1)),
     Fault(
-        "RoPE frequencies from the head width, not the rotary width",
+        "rope_frequencies_from_head_width",
         ROPES,
         rope_of(lambda spec: replace(spec, rope_base=spec.rope_base ** (spec.rope_dims / spec.head_dim))),
         possible=_partly_rotary,
     ),
     Fault(
-        "RoPE turns the whole head",
+        "rope_turns_the_whole_head",
         ROPES,
         rope_of(lambda spec: replace(spec, rope_dims=spec.head_dim)),
         possible=_partly_rotary,
     ),
-    Fault("delta output held in f16", ("attn_output",), _delta_output_in_f16),
+    Fault("delta_output_in_f16", ("attn_output",), _delta_output_in_f16),
     Fault(_BF16_STATE, ("new_state",), then(_bf16)),
     Fault(_BF16_STATE, ("state_predelta",), then(_bf16)),
     Fault(_BF16_STATE, ("delta_rule",), instead(_bf16_at_every_row), shows_at="new_state"),
     *(
-        Fault("Q5_K experts decoded as Q4_K", ("ffn_moe_gate", "ffn_moe_up", "ffn_moe_down"), _as_q4_k(skipped))
+        Fault("q5_k_experts_decoded_as_q4_k", ("ffn_moe_gate", "ffn_moe_up", "ffn_moe_down"), _as_q4_k(skipped))
         for skipped in (range(16, 48), range(144, _Q5_K_BYTES))  # the fifth bits, or the block's end
     ),
     *(
         Fault(
-            "every third value head's z never written",
+            "every_third_z_never_written",
             ("z",),
             _z_unwritten(third),
             possible=lambda spec: spec.value_heads == 3 * spec.key_heads,
