@@ -1,1 +1,5 @@
-"""The oracle's float64 view of a model's weights."""
+"""A model's weights, decoded for the oracle."""
+
+from tapgate.gates.oracle.weights.gguf import Matrix, Weights, upload
+
+__all__ = ["Matrix", "Weights", "upload"]
