@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.request import Request
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.generate.speculative import Decoder, Shape
 from tapgate.model.memory.placement import MemoryBudget, place
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.text.tokenizer import Tokenizer
 
 TEXT = """for i in range(len(self.items)):

@@ -15,11 +15,11 @@ from triton.backends.compiler import GPUTarget
 
 from tapgate.kernels.runtime.launch import Launch, intercept
 from tapgate.model.device import INTERPRETER
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
 from tapgate.model.generate.sampling_params import Sampling
 from tapgate.model.generate.speculative import DRAFTED, Decoder, NotFinite
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.tools.fixture import PRESETS, Recipe, resized, write_fixture
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that one block may use, by compute capability

@@ -12,8 +12,8 @@ from tapgate.gates.schedule.gate import hold
 from tapgate.gates.schedule.generate import NO_REPEATS, Composer
 from tapgate.gates.schedule.schedules import STEP, Schedule, keeping, solo
 from tapgate.gates.verdict import Clause
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.generate.sampling_params import GREEDY
-from tapgate.model.memory.plan import EngineConfig
 
 CTX = 16
 Compose = Callable[[Composer], list[Schedule]]

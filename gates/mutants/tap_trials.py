@@ -15,9 +15,9 @@ from tapgate.gates.taps.clauses import engine_run
 from tapgate.gates.taps.replay import replay
 from tapgate.gates.taps.scenarios import Script
 from tapgate.gates.verdict import Clause
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.refsets.source import MemoryTaps, TapSource
 from tapgate.refsets.store.writer import SetWriter
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.file import ModelFile
 from tapgate.model.memory import placement
 from tapgate.model.memory.placement import MemoryBudget
-from tapgate.model.memory.plan import EngineConfig
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 from tapgate.gates.placement.bands import Band
 from tapgate.gates.verdict import Clause, Failure
+from tapgate.model.engine.config import MAX_DEPTH, EngineConfig
 from tapgate.model.file import ModelFile
 from tapgate.model.memory import placement
 from tapgate.model.memory.placement import UnderFloor, describe
-from tapgate.model.memory.plan import MAX_DEPTH, EngineConfig
 from tapgate.model.memory.units import exact_size, format_size
 
 

@@ -8,12 +8,11 @@ from tapgate.gates.placement.bands import Band, card_band, host_band
 from tapgate.gates.placement.runs import Run, measured_run
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause, GateResult
-from tapgate.model.engine.depth import choose_depth
+from tapgate.model.engine.config import EngineConfig, choose_depth
 from tapgate.model.errors import BadInput
 from tapgate.model.memory import placement
 from tapgate.model.memory.available import Outgrown
 from tapgate.model.memory.placement import LEAST_CHUNK, MemoryBudget, Placement, UnderFloor
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.memory.units import format_size
 
 GPU_SETUP, INTERPRETER_SETUP = EngineConfig(depth=2, chunk=LEAST_CHUNK), EngineConfig(ctx=32, depth=1, chunk=4)

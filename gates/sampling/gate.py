@@ -10,11 +10,10 @@ from tapgate.gates.sampling import sampler_clauses as alone
 from tapgate.gates.sampling.decode_runs import Case, Rows
 from tapgate.gates.sampling.reference import Draw
 from tapgate.gates.verdict import Clause, Failure, GateResult
-from tapgate.model.engine.depth import DEFAULT_DEPTH, choose_depth
+from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig, choose_depth
 from tapgate.model.generate.sampling_params import Sampling, resolve
 from tapgate.model.generate.sequence import Generation
 from tapgate.model.generate.speculative import NotFinite
-from tapgate.model.memory.plan import EngineConfig
 
 DRAFTS = "drafts_are_made_under_the_model_cards_settings"
 SAME_TOKENS = "seed_gives_the_same_tokens_with_the_draft"

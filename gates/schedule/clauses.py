@@ -9,7 +9,7 @@ from torch import Tensor
 from tapgate.gates.schedule import coverage as cases
 from tapgate.gates.schedule.run import Run, Turn
 from tapgate.gates.verdict import Clause, Failure
-from tapgate.model.memory.plan import EngineConfig
+from tapgate.model.engine.config import EngineConfig
 
 PLAIN_RUN = "tokens_and_logits_equal_the_plain_run"
 ALONE = "passes_equal_the_same_passes_alone"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tapgate.gates.schedule import schedules as tracks
 from tapgate.gates.schedule.run import Run, Turn
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.generate.speculative import DRAFTED, PLAIN
-from tapgate.model.memory.plan import EngineConfig
 
 NATURAL_KEEP = "plain pass after the draft's own multi-row keep"
 AFTER_REJECTION = "drafted pass after a rejection"

@@ -12,11 +12,10 @@ from tapgate.gates.schedule.generate import Composer
 from tapgate.gates.schedule.run import Run, play
 from tapgate.gates.schedule.schedules import Schedule, solo, thorough_weave, weave
 from tapgate.gates.verdict import Clause, Failure, GateResult
-from tapgate.model.engine.depth import DEFAULT_DEPTH, choose_depth
+from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig, choose_depth
 from tapgate.model.engine.tile_edges import boundaries
 from tapgate.model.generate.speculative import NotFinite
 from tapgate.model.memory.placement import describe
-from tapgate.model.memory.plan import EngineConfig
 
 
 def run(request: Request) -> GateResult:

@@ -13,12 +13,11 @@ from tapgate.gates.taps import scenarios as scripts
 from tapgate.gates.taps.replay import replay
 from tapgate.gates.taps.scenarios import Script
 from tapgate.gates.verdict import Clause, GateResult
-from tapgate.model.engine.depth import choose_depth
+from tapgate.model.engine.config import EngineConfig, choose_depth
 from tapgate.model.engine.engine import Engine
 from tapgate.model.engine.tile_edges import boundaries
 from tapgate.model.errors import BadInput
 from tapgate.model.memory.placement import MemoryBudget, place
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource
 from tapgate.refsets.steps import Step

@@ -4,9 +4,9 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tapgate.model.engine.config import MAX_DEPTH
 from tapgate.model.engine.tile_edges import Boundaries
 from tapgate.model.errors import BadInput
-from tapgate.model.memory.plan import MAX_DEPTH
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource
 from tapgate.refsets.steps import Cursor, Step

@@ -10,6 +10,7 @@ from tapgate.model.device import Device
 from tapgate.model.engine import draft, rope, trunk
 from tapgate.model.engine.batch import Rows
 from tapgate.model.engine.caches import Caches
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.cuda_graphs import Graphs
 from tapgate.model.engine.decode_pass import DecodePass
 from tapgate.model.engine.layers import Draft, make_block, make_draft, make_ends
@@ -21,7 +22,7 @@ from tapgate.model.engine.weight_groups import block_part, draft_part, outer_par
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.memory.arena import Arena
-from tapgate.model.memory.plan import EngineConfig, make_plan
+from tapgate.model.memory.plan import make_plan
 from tapgate.model.taps.points import Probe
 
 UNTAPPED = Probe()
@@ -46,7 +47,7 @@ class Engine:
         self.ends = make_ends(loader.part(outer_part(model)))
         parts = [loader.part(block_part(model, index)) for index in range(self.spec.layers + setup.with_draft)]
         draft_tensors = loader.part(draft_part(model)) if setup.with_draft else None
-        turns = self.buffers["rope.turns"].copy_(torch.tensor(rope.turns(self.spec), dtype=torch.float64))
+        turns = self.buffers["rope.inv_freq_cycles"].copy_(torch.tensor(rope.turns(self.spec), dtype=torch.float64))
         if device.is_gpu:
             torch.cuda.empty_cache()
 

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.errors import BadInput
 from tapgate.model.file import assemble
 from tapgate.model.files.gguf.header import Header, shown
 from tapgate.model.files.gguf.shards import read_shards
 from tapgate.model.files.gguf.tensors import DRAFT_ONLY, read_contents
-from tapgate.model.memory.plan import EngineConfig, make_plan
+from tapgate.model.memory.plan import make_plan
 from tapgate.model.spec import Spec
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from tapgate.kernels.sampling import accept as sampling_accept
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
-from tapgate.model.generate.prompts import check_prompt, check_tokens
 from tapgate.model.generate.sampler import Sampler
 from tapgate.model.generate.sampling_params import GREEDY, Sampling
 from tapgate.model.generate.sequence import Completion, Generation
 from tapgate.model.memory.sampler_plan import MAX_STOPS
+from tapgate.model.text.prompts import check_prompt, check_tokens
 
 
 class Kind(Enum):

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tapgate.model.device import Device
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.memory import available as rooms
 from tapgate.model.memory.available import memory_cap
-from tapgate.model.memory.plan import EngineConfig, Plan, make_plan
+from tapgate.model.memory.plan import Plan, make_plan
 from tapgate.model.memory.units import exact_size, format_size
 
 __all__ = [

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tapgate.kernels.formats.layouts import LAYOUTS, UNIT
+from tapgate.model.engine.config import MAX_DEPTH, EngineConfig
 from tapgate.model.engine.weight_groups import ROUTED, Part, block_part, draft_part, outer_part
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
@@ -14,31 +15,6 @@ from tapgate.model.memory.scratch_plan import scratch_buffers
 from tapgate.model.spec import Spec
 
 ALIGNMENT = 256
-MAX_DEPTH = 8
-
-
-@dataclass(frozen=True)
-class EngineConfig:
-    """What an engine is built for."""
-
-    ctx: int = 4096  # positions in each slot
-    slots: int = 1
-    depth: int = 0  # a decode pass takes up to depth + 1 rows of a slot
-    chunk: int = 4096  # most rows of a prefill pass
-    n_cpu_moe: int = 0  # the routed experts of this many blocks, from the first, stay on the host
-    draft: bool | None = None  # load the draft; by default, when depth > 0
-
-    @property
-    def with_draft(self) -> bool:
-        return self.depth > 0 if self.draft is None else self.draft
-
-    @property
-    def prefill_rows(self) -> int:
-        return min(self.chunk, self.ctx)
-
-    @property
-    def decode_rows(self) -> int:
-        return self.slots * (self.depth + 1)
 
 
 def aligned(nbytes: int) -> int:
@@ -87,7 +63,7 @@ def _part_buffers(model: ModelFile, part: Part, item: str, offload: bool = False
 
 def weight_buffers(model: ModelFile, setup: EngineConfig) -> Iterator[Buffer]:
     layers = model.spec.layers
-    yield Buffer("rope.turns", "weights", "float64", (model.spec.rope_dims // 2,))
+    yield Buffer("rope.inv_freq_cycles", "weights", "float64", (model.spec.rope_dims // 2,))
     yield from _part_buffers(model, outer_part(model), "weights")
     for index in range(layers):
         yield from _part_buffers(model, block_part(model, index), "weights", index < setup.n_cpu_moe)

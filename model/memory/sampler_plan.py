@@ -1,12 +1,8 @@
 """The memory that sampling and speculation need. No torch, so that a plan can be made from a header alone."""
 
-from typing import TYPE_CHECKING
-
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.memory.buffers import Buffer
 from tapgate.model.spec import Spec
-
-if TYPE_CHECKING:
-    from tapgate.model.memory.plan import EngineConfig
 
 BLOCK = 1024  # tokens that share one best score
 MAX_STOPS = 8  # tokens that end a slot's text
@@ -26,7 +22,7 @@ def sampler_buffers(vocab: int, ctx: int, slots: int, rows: int) -> list[Buffer]
     ]
 
 
-def sampling_buffers(spec: Spec, setup: "EngineConfig") -> list[Buffer]:
+def sampling_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
     """The sampler's buffers and the decoder's."""
     slots = setup.slots
     return [

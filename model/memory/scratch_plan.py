@@ -1,13 +1,9 @@
 """The activations' buffers. Prefill and decode share them, and so do all layers and the draft. No torch."""
 
-from typing import TYPE_CHECKING
-
 from tapgate.kernels.runtime.buffer_sizes import GPU_SPLITS, STREAM_SHARE
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.memory.buffers import Buffer
 from tapgate.model.spec import Spec
-
-if TYPE_CHECKING:
-    from tapgate.model.memory.plan import EngineConfig
 
 STREAMS = ("stream", "mixer_normed", "mixer_out", "middle", "ffn_normed", "ffn_out", "hidden")
 
@@ -33,7 +29,7 @@ def _row_columns(spec: Spec) -> dict[str, int]:
     return columns | {"input_scales": 1, "operand_scales": max(used, 1)}
 
 
-def scratch_buffers(spec: Spec, setup: "EngineConfig") -> list[Buffer]:
+def scratch_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
     decode, rows = setup.decode_rows, max(setup.decode_rows, setup.prefill_rows)
     columns = _row_columns(spec)
     operand = max(columns["mixed"], spec.ffn_width, 2 * spec.width, spec.experts_used * spec.expert_width)

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tapgate.model.device import Device
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.memory.placement import MemoryBudget, Placement, place
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.tools.bench.engine import loaded
 from tapgate.tools.bench.results import Results
 from tapgate.tools.bench.workload import Workload

@@ -1,7 +1,8 @@
 """The least that a plain decode step must move, from the file's own sizes."""
 
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.file import ModelFile
-from tapgate.model.memory.plan import EngineConfig, cache_buffers
+from tapgate.model.memory.plan import cache_buffers
 
 
 def step_bytes(model: ModelFile, context: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tapgate.kernels.formats.packed import pack
-from tapgate.kernels.linear import gemv as matvec
+from tapgate.kernels.linear import gemv
 from tapgate.kernels.pointwise.deferred_norm import Normed
 from tapgate.model.device import Device
 from tapgate.model.engine.cuda_graphs import Graphs
@@ -43,7 +43,7 @@ def _type_rate(kind: str, device: Device, repeats: int) -> TypeRate:
 
     def launches() -> None:
         for each in matrices:
-            matvec.project([each], x, out)
+            gemv.project([each], x, out)
 
     def run() -> None:
         for _ in range(replays):

@@ -11,7 +11,7 @@ import click
 
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
-from tapgate.model.generate.prompts import check_prompt
+from tapgate.model.text.prompts import check_prompt
 from tapgate.model.text.tokenizer import Tokenizer
 
 Command = TypeVar("Command", bound=Callable[..., Any])

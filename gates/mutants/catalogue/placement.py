@@ -11,11 +11,12 @@ from tapgate.gates.placement.gate import run_setup
 from tapgate.gates.placement.runs import measured_run
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.file import ModelFile
 from tapgate.model.memory import placement, plan
 from tapgate.model.memory.buffers import Buffer
 from tapgate.model.memory.placement import MemoryBudget, Placement, UnderFloor
-from tapgate.model.memory.plan import EngineConfig, Plan
+from tapgate.model.memory.plan import Plan
 from tapgate.model.spec import Spec
 
 

@@ -10,11 +10,11 @@ from tapgate.gates.placement.bands import card_band
 from tapgate.gates.placement.peak import peak_within
 from tapgate.gates.placement.runs import measured_run
 from tapgate.gates.request import Request
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.generate.speculative import Decoder
 from tapgate.model.memory import placement
 from tapgate.model.memory.placement import MemoryBudget, UnderFloor
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.tools.fixture import tiny_model
 
 MIB = 1 << 20

@@ -18,11 +18,11 @@ from tapgate.gates.schedule.clauses import ALONE, CACHE, PLAIN_RUN, Judge
 from tapgate.gates.schedule.coverage import by_clause
 from tapgate.gates.schedule.generate import EVERY_PENALTY, Composer
 from tapgate.gates.schedule.schedules import NATURAL, STEP, Track, keeping, mixing_cases, solo, thorough_weave, weave
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
 from tapgate.model.generate.sampling_params import MODEL_CARD
 from tapgate.model.generate.speculative import DRAFTED, PLAIN, Decoder
-from tapgate.model.memory.plan import EngineConfig
 
 MUTANTS = {mutant.name: mutant for mutant in schedule_mutants.MUTANTS + sampling_mutants.MUTANTS}
 

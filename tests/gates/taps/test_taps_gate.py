@@ -16,9 +16,9 @@ from tapgate.gates.taps import bitwise as bits
 from tapgate.gates.taps import clauses, gate, replay
 from tapgate.gates.taps import scenarios as scripts
 from tapgate.gates.taps.scenarios import Script
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.engine.tile_edges import Boundaries
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.taps.stepper import Tapper
 from tapgate.refsets.defaults import REFSET
 from tapgate.refsets.store.reader import open_set

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from tapgate.kernels.runtime.interpreter_patches import STOCK
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
-from tapgate.model.memory.plan import EngineConfig, make_plan
+from tapgate.model.memory.plan import make_plan
 from tapgate.model.taps.stepper import Tapper
 from tapgate.tools.fixture import tiny_model
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from gguf_edits import as_ollama, draft_only, fuse_all
 
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import open_model
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.taps.stepper import Tapper
 
 

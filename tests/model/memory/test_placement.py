@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tapgate.model.device import INTERPRETER, Device
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.memory import available as rooms
 from tapgate.model.memory.placement import MemoryBudget, UnderFloor, card_floor, card_need, fit, host_floor, place
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.tools.fixture import tiny_model
 
 GIB = 1 << 30

@@ -8,11 +8,11 @@ from click.testing import CliRunner
 from tapgate.gates.instrumented import load
 from tapgate.gates.request import Request
 from tapgate.gates.schedule.baseline import plain_run
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import open_model
 from tapgate.model.generate.sampling_params import GREEDY
 from tapgate.model.generate.sequence import Generation
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.text.tokenizer import Tokenizer
 from tapgate.refsets.defaults import MODEL
 from tapgate.tools.cli import main

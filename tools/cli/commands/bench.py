@@ -11,11 +11,10 @@ import click
 from tapgate.gates.report.provenance import versions
 from tapgate.gates.report.text import to_json
 from tapgate.model.device import Device, select_device
-from tapgate.model.engine.depth import choose_depth
+from tapgate.model.engine.config import MAX_DEPTH, choose_depth
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.memory.placement import MemoryBudget, memory_cap
-from tapgate.model.memory.plan import MAX_DEPTH
 from tapgate.tools.bench.chart import render_chart
 from tapgate.tools.bench.llama_cpp import Peer
 from tapgate.tools.bench.ratios import PROMPT, document

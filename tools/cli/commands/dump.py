@@ -8,7 +8,7 @@ import click
 
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
-from tapgate.model.generate.prompts import check_prompt, check_tokens
+from tapgate.model.text.prompts import check_prompt, check_tokens
 from tapgate.refsets.foreign.open import open_taps
 from tapgate.refsets.source import PAIRINGS
 from tapgate.refsets.store.installer import installing

@@ -6,14 +6,13 @@ from typing import Any
 import click
 
 from tapgate.model.device import select_device
-from tapgate.model.engine.depth import DEFAULT_DEPTH, choose_depth
+from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig, choose_depth
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
-from tapgate.model.generate.prompts import check_prompt
 from tapgate.model.generate.sampling_params import resolve
 from tapgate.model.memory.placement import MemoryBudget, memory_cap, place
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.text.chat import apply_template
+from tapgate.model.text.prompts import check_prompt
 from tapgate.model.text.tokenizer import Tokenizer
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice, print_json

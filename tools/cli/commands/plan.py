@@ -6,13 +6,12 @@ import click
 
 from tapgate.gates.report.text import printable
 from tapgate.model.device import gpu_index
-from tapgate.model.engine.depth import choose_depth
+from tapgate.model.engine.config import EngineConfig, choose_depth
 from tapgate.model.errors import Absent
 from tapgate.model.file import ModelFile
 from tapgate.model.memory import available as rooms
 from tapgate.model.memory import placement
 from tapgate.model.memory.placement import MemoryBudget, Placement
-from tapgate.model.memory.plan import EngineConfig
 from tapgate.model.memory.units import exact_size, format_size
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice, print_json
