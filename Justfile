@@ -17,12 +17,16 @@ gate *args:
 # Run the gates on a GPU; exit 69 without one
 [no-cd, no-exit-message]
 gate-gpu-qwen35moe-mtp *args:
-    @"$TAPGATE_ROOT/tools/run" tapgate gate --demand-card "$@"
+    @"$TAPGATE_ROOT/tools/run" tapgate gate --require-gpu "$@"
 
 # Run the gates of a *.gates.toml list as pytest items, one worker to a GPU
 [no-cd, no-exit-message]
+gate-gpus *args:
+    @"$TAPGATE_ROOT/tools/run" pytest -p tapgate.tools.runner.pytest_plugin --require-gpu -n auto "$@"
+
+[private, no-cd, no-exit-message]
 gate-cards *args:
-    @"$TAPGATE_ROOT/tools/run" pytest -p tapgate.tools.cards.plugin --demand-card -n auto "$@"
+    @"$TAPGATE_ROOT/tools/just" gate-gpus "$@"
 
 # Dump llama.cpp's taps and install them as a reference set
 [no-cd, no-exit-message]

@@ -18,10 +18,10 @@ TAPGATE = [sys.executable, "-P", "-m", "tapgate.tools"]
 GPU = Device("cuda:0", "Stand-in GPU")
 
 
-def stand_in_env(locks, cards=0, root=ROOT, **gates):
+def stand_in_env(locks, gpus=0, root=ROOT, **gates):
     path = os.pathsep.join([str(Path(__file__).parent / "stand_in"), str(root / ".src"), *sys.path[1:]])
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    ours = {"PYTHONPATH": path, "STAND_IN_CARDS": str(cards), "TAPGATE_LOCK_DIR": str(locks)}
+    ours = {"PYTHONPATH": path, "STAND_IN_GPUS": str(gpus), "TAPGATE_LOCK_DIR": str(locks)}
     return inherited | ours | {f"STAND_IN_{gate.upper()}": action for gate, action in gates.items()}
 
 

@@ -1,1 +1,1 @@
-"""Sharing GPUs: a lock for each, a time limit for each gate, and gates as pytest items."""
+"""The released name of the pytest plugin."""

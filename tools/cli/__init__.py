@@ -44,7 +44,7 @@ def _expected(error: Exception) -> tuple[str, int] | None:
     if isinstance(error, RuntimeError) and "CUDA" in first_line:
         if "out of memory" in first_line:
             cause = ". ".join(first_line.split(". ")[:2])
-            return f"{cause}: lower -c, or set --room to move experts to the host", BadInput.exit_code
+            return f"{cause}: lower -c, or set --gpu-memory to move experts to the host", BadInput.exit_code
         if "busy or unavailable" in first_line:
             return first_line, Busy.exit_code
     return None
@@ -108,4 +108,4 @@ def main() -> None:
 
 def gate_on_gpu() -> None:
     """`gate-qwen35moe-mtp [ARGS]`: `tapgate gate [ARGS]`, on a GPU or not at all."""
-    main(["gate", "--demand-card", *sys.argv[1:]], prog_name="tapgate")
+    main(["gate", "--require-gpu", *sys.argv[1:]], prog_name="tapgate")

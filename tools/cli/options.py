@@ -75,8 +75,16 @@ parallel_option = click.option("-np", "--parallel", type=click.IntRange(min=1), 
 mtp_option = click.option("--mtp", "depth", type=click.IntRange(0, MAX_DEPTH), help="Draft depth; 0 is plain decode.")
 
 _PLACEMENT = (
-    click.option("--room", type=Size(), help="Card memory to use, such as 16G.  [default: what is free]"),
-    click.option("--host-room", type=Size(), help="Host memory to use.  [default: what is available]"),
+    click.option(
+        "--gpu-memory", "--room", "room", type=Size(), help="GPU memory to use, such as 16G.  [default: what is free]"
+    ),
+    click.option(
+        "--host-memory",
+        "--host-room",
+        "host_room",
+        type=Size(),
+        help="Host memory to use.  [default: what is available]",
+    ),
     click.option("-ncmoe", "--n-cpu-moe", type=click.IntRange(min=0), help="Layers whose experts stay on the host."),
 )
 

@@ -1,6 +1,6 @@
 """Stand-ins for the GPUs and the gates, loaded into a child process by putting this folder on PYTHONPATH.
 
-STAND_IN_CARDS is the number of GPUs. STAND_IN_<GATE> says what a gate does; by default it passes.
+STAND_IN_GPUS is the number of GPUs. STAND_IN_<GATE> says what a gate does; by default it passes.
 """
 
 import os
@@ -13,7 +13,7 @@ from unittest.mock import MagicMock
 from tapgate.model.errors import BadInput
 
 torch = sys.modules["torch"] = MagicMock(OutOfMemoryError=MemoryError, __version__="0")
-torch.cuda.device_count.return_value = int(os.environ.get("STAND_IN_CARDS", "0"))
+torch.cuda.device_count.return_value = int(os.environ.get("STAND_IN_GPUS", "0"))
 torch.cuda.get_device_name.return_value = "Stand-in GPU"
 torch.cuda.get_device_properties = lambda name: SimpleNamespace(uuid=name.replace(":", "-"))
 

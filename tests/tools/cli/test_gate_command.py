@@ -7,6 +7,7 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import joblib
 import pytest
 from ci_support import TAPGATE, run, stand_in_env
 
@@ -24,7 +25,7 @@ def gate(tmp_path):
 @pytest.fixture
 def hanging(tmp_path):
     """A run that holds GPU 0."""
-    env = stand_in_env(tmp_path / "locks", cards=2, taps="hang")
+    env = stand_in_env(tmp_path / "locks", gpus=2, taps="hang")
     with subprocess.Popen([*TAPGATE, "gate"], env=env, stderr=subprocess.PIPE, text=True) as process:
         assert "hanging\n" in process.stderr
         yield process
@@ -42,7 +43,7 @@ def test_default_run_is_four_gates_and_says_where_it_ran(gate):
 
 
 def test_failure_is_exit_1_and_later_gates_still_run(gate, tmp_path):
-    done = gate("taps", "sampling", "--junit", "new folder/j.xml", "--html", "r.html", taps="fail", cards=1)
+    done = gate("taps", "sampling", "--junit", "new folder/j.xml", "--html", "r.html", taps="fail", gpus=1)
     assert done.returncode == 1
     assert done.stdout.splitlines()[-2:] == [
         "FAIL z-0 step 1 row 2: error 1, band 0.1",
@@ -56,7 +57,7 @@ def test_failure_is_exit_1_and_later_gates_still_run(gate, tmp_path):
     ("arguments", "code", "cause"),
     [
         (["--device", "cuda"], 69, "no CUDA GPU"),
-        (["--demand-card", "--device", "cpu"], 2, "demands a GPU"),
+        (["--demand-card", "--device", "cpu"], 2, "requires a GPU"),
         (["--device", "tpu"], 2, "unknown device"),
         (["tap"], 2, "'tap' is not one of"),
         (["weights"], 2, "--checkpoint"),
@@ -80,11 +81,11 @@ def test_report_never_replaces_a_model(gate, tmp_path):
     assert (tmp_path / "m").read_bytes() == b"GGUF and so on"
 
 
-def test_console_script_demands_a_card(tmp_path):
+def test_console_script_demands_a_gpu(tmp_path):
     script = [sys.executable, "-P", "-c", "from tapgate.tools.cli import gate_on_gpu; gate_on_gpu()", "--json"]
     without = run(script, env=stand_in_env(tmp_path))
     assert without.returncode == json.loads(without.stdout)["exit_code"] == 69
-    assert json.loads(run(script, env=stand_in_env(tmp_path, cards=1)).stdout)["device"] == "cuda:0"
+    assert json.loads(run(script, env=stand_in_env(tmp_path, gpus=1)).stdout)["device"] == "cuda:0"
 
 
 @pytest.mark.parametrize(
@@ -114,13 +115,13 @@ def test_interrupt_is_exit_130(hanging):
     assert (hanging.stderr.read(), hanging.wait()) == ("tapgate: interrupted\n", 130)
 
 
-def test_held_card_is_exit_75_until_its_holder_dies(gate, hanging):
-    busy = gate("taps", "--wait", "1", cards=2)
+def test_held_gpu_is_exit_75_until_its_holder_dies(gate, hanging):
+    busy = gate("taps", "--wait", "1", gpus=2)
     assert (busy.returncode, busy.stdout) == (75, "")
     assert "waiting up to 1 s" in busy.stderr
-    assert gate("taps", "--wait", "0", "--device", "cuda:1", cards=2).returncode == 0
+    assert gate("taps", "--wait", "0", "--device", "cuda:1", gpus=2).returncode == 0
     hanging.kill()
-    assert gate("taps", cards=2).returncode == 0
+    assert gate("taps", gpus=2).returncode == 0
 
 
 def test_hung_gate_is_stopped_and_reported(gate, tmp_path):
@@ -142,11 +143,11 @@ def test_a_refused_gate_does_not_lose_the_gates_before_it(gate, tmp_path):
     assert "sampling could not run" in (tmp_path / "r.html").read_text()
 
 
-two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="gates run side by side only on two cores")
+two_cores = pytest.mark.skipif(joblib.cpu_count() < 2, reason="gates run in parallel only on two cores")
 
 
 @two_cores
-def test_on_a_cpu_gates_run_side_by_side_and_are_reported_in_order(gate):
+def test_on_a_cpu_gates_run_in_parallel_and_are_reported_in_order(gate):
     done = gate("--json", taps="await:made", placement="edit:made")
     gates = [clause["gate"] for clause in json.loads(done.stdout)["clauses"]]
     assert (done.returncode, gates) == (0, ["taps", "schedule", "sampling", "placement"])
@@ -154,7 +155,7 @@ def test_on_a_cpu_gates_run_side_by_side_and_are_reported_in_order(gate):
 
 @two_cores
 @pytest.mark.parametrize(
-    ("action", "code", "said"), [("refuse", 2, "under a floor"), ("die", 2, "signal 9"), ("raise:a bug", 1, "in run")]
+    ("action", "code", "said"), [("refuse", 2, "under a floor"), ("die", 2, "was killed"), ("raise:a bug", 1, "in run")]
 )
 def test_a_gate_that_ends_badly_stops_the_one_beside_it(gate, action, code, said):
     done = gate("taps", "sampling", taps=action, sampling="hang")
@@ -164,7 +165,7 @@ def test_a_gate_that_ends_badly_stops_the_one_beside_it(gate, action, code, said
 
 @two_cores
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_gates_side_by_side_end_with_their_command(tmp_path, stop, code):
+def test_gates_in_parallel_end_with_their_command(tmp_path, stop, code):
     """The pipe closes only once every process that holds it has ended."""
     env = stand_in_env(tmp_path, taps="hang", schedule="hang")
     with subprocess.Popen([*TAPGATE, "gate"], env=env, stderr=subprocess.PIPE, text=True) as process:

@@ -128,13 +128,13 @@ def test_walk_from_needs_gpu_to_verified_and_back(open_pull, tmp_path):
     assert pull.state == CLEAR
     pull.push({"kernels/new.py": "x = 1"})
     assert pull.state == NEEDS
-    run_recipe(cards=0)
+    run_recipe(gpus=0)
     pull.push()
     assert pull.state == NEEDS
-    run_recipe(cards=1, sampling=f"edit:{fork}/kernels/new.py")
+    run_recipe(gpus=1, sampling=f"edit:{fork}/kernels/new.py")
     pull.push({"kernels/new.py": "x = 1"})
     assert pull.state == NEEDS
-    run_recipe(cards=1)
+    run_recipe(gpus=1)
     pull.push()
     assert pull.state == VERIFIED
     pull.push({"docs/x.md": "more words"})

@@ -11,10 +11,10 @@ from tapgate.gates.report.provenance import provenance
 from tapgate.model.device import Device, find_device
 from tapgate.refsets.source import KV_PRECISIONS, PAIRINGS, STATE_PRECISIONS
 from tapgate.refsets.steps import ACTIVATION_PRECISIONS
-from tapgate.tools.cards.lock import gpu_lock
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
 from tapgate.tools.cli.report_output import Output, report_options
+from tapgate.tools.runner.lock import gpu_lock
 
 if TYPE_CHECKING:
     from tapgate.model.file import ModelFile

@@ -1,7 +1,6 @@
 """`tapgate gate`."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -16,20 +15,20 @@ from tapgate.gates.report.provenance import provenance
 from tapgate.gates.verdict import Clause, Failure, GateResult
 from tapgate.model.device import select_device
 from tapgate.model.errors import BadInput, TapgateError
-from tapgate.tools.cards.lock import gpu_lock
-from tapgate.tools.cards.process_pool import side_by_side
-from tapgate.tools.cards.watchdog import time_limit
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
 from tapgate.tools.cli.report_output import Output, report_options
 from tapgate.tools.evidence.record import Recording
+from tapgate.tools.runner.lock import gpu_lock
+from tapgate.tools.runner.process_pool import in_parallel
+from tapgate.tools.runner.watchdog import time_limit
 
 if TYPE_CHECKING:
     from tapgate.gates.request import Request
     from tapgate.model.file import ModelFile
 
 GPU_TIME_LIMIT = 1800
-SIDE_BY_SIDE_BYTES = 256 << 20  # each gate loads the model for itself
+PARALLEL_BYTES = 256 << 20  # each gate loads the model for itself
 SECONDS = click.IntRange(0, 10**7)
 
 
@@ -41,11 +40,20 @@ def _embedded_set(model: "ModelFile") -> Path | None:
     return REFSET if model.identity() == open_model(MODEL).identity() else None
 
 
-def _cores_for(request: "Request", limit: int) -> int:
-    """The interpreter uses one core, so there the gates run side by side, unless time or memory is tight."""
-    small = sum(tensor.nbytes for tensor in request.model.tensors.values()) <= SIDE_BY_SIDE_BYTES
-    alone = request.device.is_gpu or limit or request.host_room is not None or not small
-    return 1 if alone else len(os.sched_getaffinity(0))
+def _may_run_in_parallel(request: "Request", limit: int) -> bool:
+    """The interpreter uses one core, so there the gates run in parallel, unless time or memory is tight."""
+    small = sum(tensor.nbytes for tensor in request.model.tensors.values()) <= PARALLEL_BYTES
+    return small and not request.device.is_gpu and not limit and request.host_room is None
+
+
+def _sendable_job(request: "Request") -> Callable[[str], GateResult]:
+    """A job for another process. That process opens the model again, because a mapped file cannot be pickled."""
+    from tapgate.gates.request import Request
+    from tapgate.model.file import open_model
+
+    paths = request.model.path, request.model.draft_path
+    settings = {key: value for key, value in vars(request).items() if key != "model"}
+    return lambda name: run_gate(name, Request(open_model(*paths), **settings))
 
 
 def _run(names: list[str], request: "Request", limit: int, report: Report, output: Output, end: Callable) -> None:
@@ -61,7 +69,11 @@ def _run(names: list[str], request: "Request", limit: int, report: Report, outpu
         with time_limit(limit, functools.partial(give_up, name)), memory_cap(request.room, request.device):
             return run_gate(name, request)
 
-    with closing(side_by_side(run, names, _cores_for(request, limit))) as results:
+    if len(names) > 1 and _may_run_in_parallel(request, limit):
+        results = in_parallel(_sendable_job(request), names)
+    else:
+        results = (run(name) for name in names)
+    with closing(results):
         for name in names:
             try:
                 result = next(results)
@@ -81,7 +93,9 @@ def _run(names: list[str], request: "Request", limit: int, report: Report, outpu
 @options.refset_option
 @click.option("--checkpoint", type=options.PATH, metavar="DIR", help="Hugging Face checkpoint, for `weights`.")
 @options.device_option
-@click.option("--demand-card", is_flag=True, help="Exit 69 without a GPU, rather than use the interpreter.")
+@click.option(
+    "--require-gpu", "--demand-card", is_flag=True, help="Exit 69 without a GPU, rather than use the interpreter."
+)
 @options.ctx_option
 @options.parallel_option
 @options.mtp_option
@@ -104,7 +118,7 @@ def command(
     model: "ModelFile",
     refset: Path | None,
     device: str,
-    demand_card: bool,
+    require_gpu: bool,
     wait: int,
     limit: int | None,
     evidence: Path | None,
@@ -122,9 +136,9 @@ def command(
     flags = {flag: value for flag, value in flags.items() if value is not None}
     if ("weights" in names) != ("checkpoint" in flags):
         raise BadInput("the weights gate and --checkpoint DIR go together: tapgate gate weights --checkpoint DIR")
-    if demand_card and device == "cpu":
-        raise BadInput("this run demands a GPU: leave out --device cpu, or use `tapgate gate`")
-    chosen = select_device("cuda" if demand_card and device == "auto" else device)
+    if require_gpu and device == "cpu":
+        raise BadInput("this run requires a GPU: leave out --device cpu, or use `tapgate gate`")
+    chosen = select_device("cuda" if require_gpu and device == "auto" else device)
     recording = Recording(evidence) if evidence else None
     embedded = _embedded_set(model)
     request = Request(model, chosen, refset or embedded, progress=notice, **flags)

@@ -21,11 +21,13 @@ def lock_path(name: str) -> Path:
 
 
 def open_lock(path: Path) -> int:
-    """A descriptor to lock. The file is never written, so one that another user made will do."""
+    """A descriptor to lock. NFS locks only files that are open for writing, so every user may write this empty one."""
     with suppress(FileExistsError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
-        os.fchmod(descriptor, 0o444)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        os.fchmod(descriptor, 0o666)
         return descriptor
+    with suppress(PermissionError):  # an older tapgate made it read-only, which will do on a local disk
+        return os.open(path, os.O_RDWR | os.O_NONBLOCK)
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
 
 

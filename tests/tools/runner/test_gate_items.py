@@ -9,7 +9,7 @@ import pytest
 from ci_support import run, stand_in_env
 
 from tapgate.model.errors import BadInput
-from tapgate.tools.cards.gate_list import read_gate_list
+from tapgate.tools.runner.gate_list import read_gate_list
 
 LIST = '[one]\ngates = ["taps", "sampling"]\n[two]\ngates = ["taps", "sampling"]\nargs = ["--time-limit", "60"]\n'
 GATEWAY = [sys.executable, "-u", "-m", "execnet.script.socketserver", "127.0.0.1:0"]
@@ -38,30 +38,30 @@ def outcomes(cases):
     return {case["outcome"] for case in cases.values()}
 
 
-def test_missing_card_skips_unless_one_is_demanded(items):
+def test_missing_gpu_skips_unless_one_is_demanded(items):
     code, cases = items("-m", "needs_gpu")
     assert (code, len(cases), outcomes(cases)) == (0, 4, {"skipped"})
     code, cases = items("--demand-card")
     assert (code, outcomes(cases)) == (1, {"error"})
 
 
-def test_two_workers_take_a_card_each_at_the_same_time(items, tmp_path):
+def test_two_workers_take_a_gpu_each_at_the_same_time(items, tmp_path):
     (tmp_path / "meeting").mkdir()
     listing = '[one]\ngates = ["taps"]\n[two]\ngates = ["taps"]\n'
-    code, cases = items("--demand-card", "-n", "auto", listing=listing, cards=2, taps=f"meet:{tmp_path}/meeting")
+    code, cases = items("--demand-card", "-n", "auto", listing=listing, gpus=2, taps=f"meet:{tmp_path}/meeting")
     assert (code, outcomes(cases)) == (0, {"passed"})
     assert sorted(case["device"] for case in cases.values()) == ["cuda:0", "cuda:1"]
 
 
 def test_two_local_workers_and_a_loopback_gateway_give_one_report(items, tmp_path):
-    env = stand_in_env(tmp_path / "locks", cards=3, sampling="fail") | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env = stand_in_env(tmp_path / "locks", gpus=3, sampling="fail") | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     (tmp_path / "other.gates.toml").write_text("[not_asked_for]")
     with subprocess.Popen(GATEWAY, env=env, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as gateway:
         try:
             port = re.search(r"'127.0.0.1', (\d+)", gateway.stdout.readline())[1]
             remote = f"socket=127.0.0.1:{port}//chdir={tmp_path}"
             workers = ["--demand-card", "-d", "--tx", "2*popen", "--tx", remote]
-            code, cases = items("--gate-list=models.gates.toml", *workers, cards=3, sampling="fail")
+            code, cases = items("--gate-list=models.gates.toml", *workers, gpus=3, sampling="fail")
         finally:
             gateway.kill()
     assert code == 1

@@ -14,7 +14,7 @@ _LISTS = ("gates", "args")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedModel:
     """One table of the file. Paths in `arguments` are relative to the file's folder."""
 
     name: str
@@ -22,7 +22,7 @@ class Entry:
     arguments: tuple[str, ...]
 
 
-def _entry(name: str, table: Any) -> Entry:
+def _entry(name: str, table: Any) -> ListedModel:
     if not isinstance(table, dict):
         raise BadInput(f"{name!r} is not a table: start each model with a line such as [my-model]")
     for key, value in table.items():
@@ -35,10 +35,10 @@ def _entry(name: str, table: Any) -> Entry:
     if not gates or not set(gates) <= set(GATES):
         raise BadInput(f"[{name}] gates must name some of {', '.join(GATES)}")
     paths = [f"{flag}={Path(table[key]).expanduser()}" for key, flag in _PATH_FLAGS.items() if key in table]
-    return Entry(name, gates, (*paths, *table.get("args", ())))
+    return ListedModel(name, gates, (*paths, *table.get("args", ())))
 
 
-def read_gate_list(path: Path) -> list[Entry]:
+def read_gate_list(path: Path) -> list[ListedModel]:
     raw = path.read_bytes()
     try:
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

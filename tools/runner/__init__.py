@@ -1,0 +1,1 @@
+"""Running gates: GPU locks, time limits, parallel processes and the pytest plugin."""
