@@ -18,6 +18,29 @@ SAMPLING_DRAWS = 8192
 # PIN(2026-12-25): the chance that those tests fail a correct sampler at some seed. Looser: smaller.
 SAMPLING_FALSE_ALARM = 1e-6
 
+# PIN(2026-12-25): a server's errors may be this many times those of the oracle's imitation of its rounding, which
+# cannot know where the engine puts its casts.
+SERVER_NOISE_FACTOR = 2.5
+
+# PIN(2026-12-25): no band on a server's logprobs is narrower than this, in nats. It covers the order of f32 sums, which
+# is not imitated.
+SERVER_FLOOR = 1e-3
+
+# PIN(2026-12-25): the same for the worst rows of a model with experts. At a fine precision, a near-tie in routing flips
+# so rarely that the imitation may show none, and one flip disturbs the rows after it.
+SERVER_ROUTING_FLOOR = 0.25
+
+# PIN(2026-12-25): one row alone fails a server if it is this many nats off, and twice as far as the widest band.
+SERVER_GROSS_ERROR = 5.0
+
+# PIN(2026-12-25): the chance that one count of rows outside a band fails a server whose noise is at the limit, if its
+# rows are independent. Looser: smaller.
+SERVER_FALSE_ALARM = 1e-6
+
+# PIN(2026-12-25): deviations by which a server's count of accepted drafts, or a score of its sampled tokens, may miss
+# the oracle's. A normal score does so once in 16,000 runs.
+SERVER_SIGMAS = 4.0
+
 # PIN(2026-12-25): a band is this many estimated standard deviations of a row's rounding error. A row whose error
 # is one Gaussian draw along a single direction leaves it once in 5e8; the estimates are upper ones.
 SIGMAS = 6.0

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tapgate.gates.request import Request
 
 DEFAULT_GATES = ("taps", "schedule", "sampling", "placement")
-GATES = (*DEFAULT_GATES, "mutants", "weights")
+GATES = (*DEFAULT_GATES, "mutants", "weights", "server")
 
 
 def run_gate(name: str, request: "Request") -> GateResult:

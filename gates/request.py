@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tapgate.gates.server.target import Target
 from tapgate.model.device import Device
 from tapgate.model.file import ModelFile
 
@@ -28,3 +29,4 @@ class Request:
     n_cpu_moe: int | None = None
     seed: int = 0
     progress: Callable[[str], None] = _silent
+    server: Target | None = None

@@ -12,12 +12,14 @@ import click
 from tapgate.gates.registry import DEFAULT_GATES, GATES, run_gate
 from tapgate.gates.report import Report
 from tapgate.gates.report.provenance import provenance
+from tapgate.gates.server.target import Target
 from tapgate.gates.verdict import Clause, Failure, GateResult
-from tapgate.model.device import select_device
+from tapgate.model.device import Device, find_device, select_device
 from tapgate.model.errors import BadInput, TapgateError
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
 from tapgate.tools.cli.report_output import Output, report_options
+from tapgate.tools.cli.server_options import server_options
 from tapgate.tools.evidence.record import Recording
 from tapgate.tools.runner.lock import gpu_lock
 from tapgate.tools.runner.process_pool import in_parallel
@@ -112,6 +114,7 @@ def _run(names: list[str], request: "Request", limit: int, report: Report, outpu
     help=f"Stop and fail a gate that takes longer; 0 is never.  [default: {GPU_TIME_LIMIT} on a GPU, else 0]",
 )
 @click.option("--evidence", type=options.PATH, metavar="DIR", help="Write a record for `tapgate evidence check`.")
+@server_options
 @report_options
 def command(
     gates: tuple[str, ...],
@@ -122,12 +125,13 @@ def command(
     wait: int,
     limit: int | None,
     evidence: Path | None,
+    server: Target | None,
     output: Output,
     **flags: Any,
 ) -> None:
-    """Run gates on the Triton engine.
+    """Run gates on the Triton engine, or on a running server.
 
-    GATE is taps, schedule, sampling or placement (these four by default), mutants or weights.
+    GATE is taps, schedule, sampling or placement (these four by default), mutants, weights or server.
     On the CPU the same kernels run in Triton's interpreter.
     """
     from tapgate.gates.request import Request
@@ -138,10 +142,13 @@ def command(
         raise BadInput("the weights gate and --checkpoint DIR go together: tapgate gate weights --checkpoint DIR")
     if require_gpu and device == "cpu":
         raise BadInput("this run requires a GPU: leave out --device cpu, or use `tapgate gate`")
-    chosen = select_device("cuda" if require_gpu and device == "auto" else device)
+    wanted = "cuda" if require_gpu and device == "auto" else device
+    chosen = find_device(wanted) if server else select_device(wanted)
+    if server and not chosen.is_gpu:  # only the oracle runs here, and it needs no Triton
+        chosen = Device("cpu", "CPU")
     recording = Recording(evidence) if evidence else None
     embedded = _embedded_set(model)
-    request = Request(model, chosen, refset or embedded, progress=notice, **flags)
+    request = Request(model, chosen, refset or embedded, progress=notice, server=server, **flags)
     report = Report(chosen, [], provenance(model, request.refset if "taps" in names else refset))
 
     def end() -> int:
