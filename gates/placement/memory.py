@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tapgate.gates import pins
-from tapgate.gates.placement.runs import Run
+from tapgate.gates.placement.measure import MeasuredRun
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.device import Device
 from tapgate.model.memory.buffers import ITEMS
@@ -14,7 +14,7 @@ from tapgate.model.memory.units import exact_size, format_size
 
 
 @dataclass(frozen=True)
-class Item:
+class PlanItem:
     """One line of a run's plan beside its measurement."""
 
     name: str
@@ -42,7 +42,7 @@ class Item:
         return Failure(message, error=error, band=allowed or None)
 
 
-def _rounding(run: Run, item: str = "scratch") -> int:
+def _rounding(run: MeasuredRun, item: str = "scratch") -> int:
     """Padding for each of an item's tensors; a cache has two in each block. Scratch, the remainder, may hold it all."""
     buffers, caches = run.placed.plan.buffers, 2 * run.blocks
     if item == "scratch":
@@ -50,24 +50,24 @@ def _rounding(run: Run, item: str = "scratch") -> int:
     return ALIGNMENT * max(sum(buffer.item == item for buffer in buffers), caches)
 
 
-def total(run: Run, device: Device) -> Item:
+def total(run: MeasuredRun, device: Device) -> PlanItem:
     """On the CPU one allocator serves the GPU's share and the host's, so they are judged as a sum."""
     plan = run.placed.plan
-    planned = plan.card_bytes + GRAPH_BYTES + (0 if device.is_gpu else plan.host_bytes)
-    return Item("the peak", run.title, planned, run.peak.requested, _rounding(run))
+    planned = plan.gpu_bytes + GRAPH_BYTES + (0 if device.is_gpu else plan.host_bytes)
+    return PlanItem("the peak", run.title, planned, run.peak.requested, _rounding(run))
 
 
-def items(run: Run, device: Device) -> list[Item]:
+def items(run: MeasuredRun, device: Device) -> list[PlanItem]:
     """Scratch, with the graphs, is measured as what the other items leave of the peak."""
-    card, host = run.placed.plan.items(), run.placed.plan.items(host=True)
+    gpu, host = run.placed.plan.items(), run.placed.plan.items(host=True)
     if not device.is_gpu:
-        card, host = {item: card[item] + host[item] for item in ITEMS}, dict.fromkeys(ITEMS, 0)
-    card["scratch"] += GRAPH_BYTES
+        gpu, host = {item: gpu[item] + host[item] for item in ITEMS}, dict.fromkeys(ITEMS, 0)
+    gpu["scratch"] += GRAPH_BYTES
     held = run.held.copy()
     held["scratch", False] = run.peak.requested - sum(size for (_, off_gpu), size in held.items() if not off_gpu)
     return [
-        Item(item + " on the host" * on_host, run.title, planned[item], held[item, on_host], _rounding(run, item))
-        for on_host, planned in ((False, card), (True, host))
+        PlanItem(item + " on the host" * on_host, run.title, planned[item], held[item, on_host], _rounding(run, item))
+        for on_host, planned in ((False, gpu), (True, host))
         for item in ITEMS
         if planned[item] or held[item, on_host]
     ]
@@ -77,7 +77,7 @@ def _worst(failures: Sequence[Failure | None]) -> Failure | None:
     return max(filter(None, failures), key=lambda failure: failure.error or 0, default=None)
 
 
-def plan_covers_peak(runs: Sequence[Run], device: Device, stopped: Sequence[str] = ()) -> Clause:
+def plan_covers_peak(runs: Sequence[MeasuredRun], device: Device, stopped: Sequence[str] = ()) -> Clause:
     """`stopped` holds the errors of runs that outgrew their plan on a GPU."""
     totals = [total(run, device) for run in runs]
     detail = "; ".join(f"{format_size(item.measured)} of {format_size(item.planned)}" for item in totals)
@@ -85,14 +85,14 @@ def plan_covers_peak(runs: Sequence[Run], device: Device, stopped: Sequence[str]
     return Clause.judged("plan_covers_peak", len(totals), detail, failure)
 
 
-def plan_is_tight(runs: Sequence[Run], device: Device) -> Clause:
+def plan_is_tight(runs: Sequence[MeasuredRun], device: Device) -> Clause:
     totals = [total(run, device) for run in runs]
     excess = max((item.planned / max(item.measured, 1) - 1 for item in totals), default=0)
     detail = f"the plan is at most {excess:.2%} over the peak; {pins.PLAN_EXCESS:.0%} is allowed"
     return Clause.judged("plan_is_tight", len(totals), detail, _worst([item.excess() for item in totals]))
 
 
-def plan_matches_each_item(runs: Sequence[Run], device: Device) -> Clause:
+def plan_matches_each_item(runs: Sequence[MeasuredRun], device: Device) -> Clause:
     """A wrong item throws scratch, the remainder, off as well, so the other items are named first."""
     found = [item for run in runs for item in items(run, device)]
     failures = {item: item.missing(item.rounding) or item.excess() for item in found}
@@ -101,19 +101,19 @@ def plan_matches_each_item(runs: Sequence[Run], device: Device) -> Clause:
     return Clause.judged("plan_matches_each_item", len(found), detail, named or _worst(list(failures.values())))
 
 
-def outgrown(run: Run, room: int, host_room: int | None, device: Device) -> str | None:
-    """How a run outgrew its rooms, if it did."""
+def outgrown(run: MeasuredRun, gpu_budget: int, host_budget: int | None, device: Device) -> str | None:
+    """How a run outgrew its budget, if it did."""
     host = sum(size for (_, off_gpu), size in run.held.items() if off_gpu)
     if not device.is_gpu:
         host = run.placed.plan.host_bytes
-    card = run.peak.reserved - (0 if device.is_gpu else host)
-    for side, used, limit in (("card", card, room), ("host", host, host_room)):
+    gpu = run.peak.reserved - (0 if device.is_gpu else host)
+    for side, used, limit in (("GPU", gpu, gpu_budget), ("host", host, host_budget)):
         if limit is not None and used > limit:
-            return f"{run.title} took {exact_size(used)} of a {side} room of {exact_size(limit)}"
+            return f"{run.title} took {exact_size(used)} of a {side} budget of {exact_size(limit)}"
     return None
 
 
-def offload_keeps_bits(runs: Sequence[Run]) -> Clause:
+def offload_keeps_bits(runs: Sequence[MeasuredRun]) -> Clause:
     name, counts = "offload_keeps_bits", sorted({run.placed.setup.n_cpu_moe for run in runs})
     if len(counts) < 2:
         return Clause.not_run(name, "this machine ran fewer than two placements of the experts", needs_card=True)

@@ -15,7 +15,7 @@ from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.device import Device
 from tapgate.model.generate.sampler import Sampler
 from tapgate.model.generate.sampling_params import GREEDY, MODEL_CARD, Sampling
-from tapgate.model.memory.sampler_plan import BLOCK, sampler_buffers
+from tapgate.model.memory.scratch_plan import BLOCK, sampler_buffers
 
 FILTERS = (
     replace(GREEDY, repeat_penalty=1.3, frequency_penalty=0.2, repeat_last_n=-1),

@@ -9,7 +9,7 @@ from torch import Tensor
 from tapgate.kernels.sampling import top_k as kernels
 from tapgate.kernels.sampling.full_vocab import pick_wide
 from tapgate.model.generate.sampling_params import Sampling
-from tapgate.model.memory.sampler_plan import BLOCK
+from tapgate.model.memory.scratch_plan import BLOCK
 
 COLDEST = 1e6  # 1 / temperature is held to this, so that it cannot overflow a score
 

@@ -13,7 +13,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.generate.sampler import Sampler
 from tapgate.model.generate.sampling_params import GREEDY, Sampling
 from tapgate.model.generate.sequence import Completion, Generation
-from tapgate.model.memory.sampler_plan import MAX_STOPS
+from tapgate.model.memory.scratch_plan import MAX_STOPS
 from tapgate.model.text.prompts import check_prompt, check_tokens
 
 

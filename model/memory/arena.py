@@ -11,8 +11,8 @@ from tapgate.model.memory.buffers import Buffer
 from tapgate.model.memory.plan import aligned
 
 
-def _unpin(block: Tensor, card: str) -> None:
-    torch.cuda.synchronize(card)
+def _unpin(block: Tensor, gpu: str) -> None:
+    torch.cuda.synchronize(gpu)
     torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
 
 
@@ -24,8 +24,8 @@ class Arena:
         self.tensors: dict[str, Tensor] = {}
         offset = 0
         for buffer in buffers:
-            piece = self.block[offset : offset + buffer.nbytes]
-            self.tensors[buffer.name] = piece.view(getattr(torch, buffer.dtype)).view(buffer.shape)
+            raw = self.block[offset : offset + buffer.nbytes]
+            self.tensors[buffer.name] = raw.view(getattr(torch, buffer.dtype)).view(buffer.shape)
             offset += aligned(buffer.nbytes)
         if pinned_for and offset:
             # torch's own pinned allocator would round the block up to a power of two.

@@ -17,8 +17,8 @@ LATE_CONTEXT_BYTES = 256 * MIB  # kernels and instantiated graphs, which come af
 CONTEXT_BYTES = 512 * MIB + LATE_CONTEXT_BYTES
 
 
-class Outgrown(BadInput):
-    """The GPU ran out of memory, or the process out of its room."""
+class OutOfMemory(BadInput):
+    """The GPU ran out of memory, or the process out of its memory budget."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def query_gpu(index: int = 0) -> Gpu | None:
         return None
 
 
-def card_room(device: Device) -> int:
+def free_gpu_memory(device: Device) -> int:
     """What this process can still allocate on a GPU."""
     import torch
 
@@ -54,15 +54,15 @@ def card_room(device: Device) -> int:
     return max(0, torch.cuda.mem_get_info(device.name)[0] - LATE_CONTEXT_BYTES)
 
 
-def host_room(root: Path = Path("/")) -> int | None:
+def free_host_memory(root: Path = Path("/")) -> int | None:
     """Available host memory, within the limit of this process's cgroup and of each above it. None if unknown."""
-    rooms = list(_cgroup_rooms(root))
+    limits = list(_cgroup_headroom(root))
     if available := _counters(root / "proc/meminfo").get("MemAvailable:"):
-        rooms.append(available * 1024)
-    return max(0, min(rooms)) if rooms else None
+        limits.append(available * 1024)
+    return max(0, min(limits)) if limits else None
 
 
-def _cgroup_rooms(root: Path) -> Iterator[int]:
+def _cgroup_headroom(root: Path) -> Iterator[int]:
     """Limit less use, for cgroups v2 and v1. The page cache counts as free, since the kernel gives it back."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -95,8 +95,8 @@ def _counters(path: Path) -> dict[str, int]:
 
 
 @contextmanager
-def memory_cap(room: int | None, device: Device) -> Iterator[None]:
-    """Let torch's allocator reserve at most `room` bytes of a GPU, and turn running out into a refusal."""
+def memory_cap(budget: int | None, device: Device) -> Iterator[None]:
+    """Let torch's allocator reserve at most `budget` bytes of a GPU, and turn running out into a refusal."""
     if not device.is_gpu:
         yield
         return
@@ -104,15 +104,15 @@ def memory_cap(room: int | None, device: Device) -> Iterator[None]:
 
     index = torch.device(device.name).index
     before = torch.cuda.get_per_process_memory_fraction(index)
-    if room is not None:
+    if budget is not None:
         torch.cuda.empty_cache()
         total = torch.cuda.mem_get_info(index)[1]
-        torch.cuda.set_per_process_memory_fraction(min(1.0, (room + 0.5) / total), index)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (budget + 0.5) / total), index)
     try:
         yield
     except torch.OutOfMemoryError as error:
-        limit = "the GPU's free memory" if room is None else f"the room of {format_size(room)}"
-        raise Outgrown(f"the run outgrew {limit}: {str(error).split('. GPU ')[0]}") from error
+        limit = "the GPU's free memory" if budget is None else f"the GPU budget of {format_size(budget)}"
+        raise OutOfMemory(f"the run outgrew {limit}: {str(error).split('. GPU ')[0]}") from error
     finally:
-        if room is not None:
+        if budget is not None:
             torch.cuda.set_per_process_memory_fraction(before, index)

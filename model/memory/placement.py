@@ -1,4 +1,4 @@
-"""Floors, and where a configuration goes in a given room. All byte counts come from `make_plan`."""
+"""Floors, and where a configuration goes within a memory budget. All byte counts come from `make_plan`."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,22 +9,9 @@ from tapgate.model.device import Device
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
-from tapgate.model.memory import available as rooms
-from tapgate.model.memory.available import memory_cap
+from tapgate.model.memory import available
 from tapgate.model.memory.plan import Plan, make_plan
 from tapgate.model.memory.units import exact_size, format_size
-
-__all__ = [
-    "MemoryBudget",
-    "Placement",
-    "UnderFloor",
-    "card_floor",
-    "card_need",
-    "fit",
-    "host_floor",
-    "memory_cap",
-    "place",
-]
 
 # What torch's allocator holds on a GPU besides the plan's buffers.
 GRAPH_BYTES = 64 << 10  # generator state, which it saves for captured graphs
@@ -35,20 +22,20 @@ OFFLOAD_CHUNK = 1024  # every chunk reads the offloaded experts again, so a chun
 
 
 class UnderFloor(BadInput):
-    """A room is smaller than the configuration's floor."""
+    """A memory budget is smaller than the configuration's floor."""
 
     def __init__(self, message: str, side: str, floor: int) -> None:
         super().__init__(message)
-        self.side = side  # "card" or "host"
+        self.side = side  # "GPU" or "host"
         self.floor = floor
 
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """The user's flags. `place` reads a missing room from the machine; `fit` takes it as unlimited."""
+    """The user's flags. `place` reads a missing size from the machine; `fit` takes it as unlimited."""
 
-    room: int | None = None
-    host_room: int | None = None
+    gpu: int | None = None  # bytes
+    host: int | None = None
     n_cpu_moe: int | None = None
 
     @staticmethod
@@ -62,59 +49,60 @@ class Placement:
 
     setup: EngineConfig
     plan: Plan
-    room: int | None
+    gpu_budget: int | None
     notice: str | None  # what was done to make it fit
 
 
-def place(model: ModelFile, setup: EngineConfig, limits: MemoryBudget, device: Device, reserve: int = 0) -> Placement:
+def place(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, device: Device, reserve: int = 0) -> Placement:
     """Fit `setup` to this machine, keeping `reserve` bytes of the GPU free, or refuse before any allocation."""
-    room, available = limits.room, rooms.host_room()
+    gpu_budget, free_host = budget.gpu, available.free_host_memory()
     if device.is_gpu:
-        free = rooms.card_room(device)
-        room = free if room is None else min(room, free)
-    host_room = available if limits.host_room is None else limits.host_room
-    placed = fit(model, setup, MemoryBudget(room, host_room, limits.n_cpu_moe), reserve)
-    both = placed.plan.card_bytes + placed.plan.host_bytes
-    if not device.is_gpu and available is not None and both > available:
+        free = available.free_gpu_memory(device)
+        gpu_budget = free if gpu_budget is None else min(gpu_budget, free)
+    host_budget = free_host if budget.host is None else budget.host
+    placed = fit(model, setup, MemoryBudget(gpu_budget, host_budget, budget.n_cpu_moe), reserve)
+    both = placed.plan.gpu_bytes + placed.plan.host_bytes
+    if not device.is_gpu and free_host is not None and both > free_host:
         raise BadInput(
             f"on the CPU the GPU's share is in host memory too: {describe(placed.setup)} needs "
-            f"{format_size(both)}, and {format_size(available)} is available"
+            f"{format_size(both)}, and {format_size(free_host)} is available"
         )
     return placed
 
 
-def fit(model: ModelFile, setup: EngineConfig, limits: MemoryBudget, reserve: int = 0) -> Placement:
-    """Choose the offload and the prefill chunk for the given rooms. Context, slots and depth are never changed."""
-    if shortfall := _shortfall(model, setup, limits, reserve):
-        side, floor, room = shortfall
-        at_room = f" at a GPU room of {format_size(limits.room)}" if side == "host" and limits.room else ""
-        reserved = f", {format_size(reserve)} of it for the oracle" if side == "card" and reserve else ""
+def fit(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: int = 0) -> Placement:
+    """Choose the offload and the prefill chunk for the given budget. Context, slots and depth are never changed."""
+    if shortfall := _shortfall(model, setup, budget, reserve):
+        side, floor, given = shortfall
+        at_budget = f" at a GPU budget of {format_size(budget.gpu)}" if side == "host" and budget.gpu else ""
+        reserved = f", {format_size(reserve)} of it for the oracle" if side == "GPU" and reserve else ""
+        remedies = "; ".join(_remedies(model, setup, budget, reserve))
         raise UnderFloor(
-            f"the {side} floor for {describe(setup)}{at_room} is {exact_size(floor)}{reserved}, and the {side} room "
-            f"is {exact_size(room)}. What would fit: {'; '.join(_remedies(model, setup, limits, reserve))}",
+            f"the {side} floor for {describe(setup)}{at_budget} is {exact_size(floor)}{reserved}, "
+            f"and the {side} budget is {exact_size(given)}. What would fit: {remedies}",
             side,
             floor,
         )
-    room_left = None if limits.room is None else limits.room - reserve
-    chosen = _choose(model, setup, replace(limits, room=room_left))
+    left = None if budget.gpu is None else budget.gpu - reserve
+    chosen = _choose(model, setup, replace(budget, gpu=left))
     plan = make_plan(model, chosen)
-    return Placement(chosen, plan, limits.room, _notice(setup, chosen, plan))
+    return Placement(chosen, plan, budget.gpu, _notice(setup, chosen, plan))
 
 
-def card_need(plan: Plan) -> int:
-    """The room that a plan takes on a GPU. The CUDA context is not counted."""
-    return plan.card_bytes + GRAPH_BYTES + ROUNDING_BYTES
+def gpu_need(plan: Plan) -> int:
+    """The GPU memory that a plan takes. The CUDA context is not counted."""
+    return plan.gpu_bytes + GRAPH_BYTES + ROUNDING_BYTES
 
 
-def card_floor(model: ModelFile, setup: EngineConfig, n_cpu_moe: int | None = None) -> int:
-    """The least GPU room in which `setup` runs: the shortest chunk and, unless set by hand, all experts offloaded."""
+def gpu_floor(model: ModelFile, setup: EngineConfig, n_cpu_moe: int | None = None) -> int:
+    """The least GPU budget in which `setup` runs: the shortest chunk and, unless set by hand, all experts offloaded."""
     offloads = _offloads(model, setup, n_cpu_moe)
     return min(_need(model, _chunked(setup, LEAST_CHUNK, n)) for n in {offloads[0], offloads[-1]})
 
 
-def host_floor(model: ModelFile, setup: EngineConfig, room: int | None, n_cpu_moe: int | None = None) -> int:
-    """The least host room at a GPU room. Under the GPU floor, it is that of the GPU floor."""
-    least = _least_offload(model, setup, LEAST_CHUNK, room, n_cpu_moe)
+def host_floor(model: ModelFile, setup: EngineConfig, gpu_budget: int | None, n_cpu_moe: int | None = None) -> int:
+    """The least host budget at a GPU budget. Under the GPU floor, it is that of the GPU floor."""
+    least = _least_offload(model, setup, LEAST_CHUNK, gpu_budget, n_cpu_moe)
     most = _chunked(setup, LEAST_CHUNK, _offloads(model, setup, n_cpu_moe)[-1])
     return make_plan(model, least or most).host_bytes
 
@@ -130,7 +118,7 @@ def describe(setup: EngineConfig) -> str:
 
 
 def _need(model: ModelFile, setup: EngineConfig) -> int:
-    return card_need(make_plan(model, setup))
+    return gpu_need(make_plan(model, setup))
 
 
 def _chunked(setup: EngineConfig, chunk: int, n_cpu_moe: int) -> EngineConfig:
@@ -148,27 +136,27 @@ def _offloads(model: ModelFile, setup: EngineConfig, n_cpu_moe: int | None) -> r
 
 
 def _least_offload(
-    model: ModelFile, setup: EngineConfig, chunk: int, room: int | None, n_cpu_moe: int | None
+    model: ModelFile, setup: EngineConfig, chunk: int, gpu_budget: int | None, n_cpu_moe: int | None
 ) -> EngineConfig | None:
     def fits(n: int) -> bool:
-        return room is None or _need(model, _chunked(setup, chunk, n)) <= room
+        return gpu_budget is None or _need(model, _chunked(setup, chunk, n)) <= gpu_budget
 
     offloads = _offloads(model, setup, n_cpu_moe)
     index = 0 if fits(offloads[0]) else bisect_left(offloads, True, lo=1, key=fits)
     return _chunked(setup, chunk, offloads[index]) if index < len(offloads) else None
 
 
-def _choose(model: ModelFile, setup: EngineConfig, limits: MemoryBudget) -> EngineConfig:
+def _choose(model: ModelFile, setup: EngineConfig, budget: MemoryBudget) -> EngineConfig:
     """The least offload, a little more if that buys a useful chunk, then the longest chunk in what is left."""
 
     def fits(candidate: EngineConfig) -> bool:
         plan = make_plan(model, candidate)
-        return _within(card_need(plan), limits.room) and _within(plan.host_bytes, limits.host_room)
+        return _within(gpu_need(plan), budget.gpu) and _within(plan.host_bytes, budget.host)
 
-    chosen = _least_offload(model, setup, LEAST_CHUNK, limits.room, limits.n_cpu_moe)
-    assert chosen is not None  # the room is at the floor or above
+    chosen = _least_offload(model, setup, LEAST_CHUNK, budget.gpu, budget.n_cpu_moe)
+    assert chosen is not None  # the budget is at the floor or above
     if chosen.n_cpu_moe:
-        longer = _least_offload(model, setup, OFFLOAD_CHUNK, limits.room, limits.n_cpu_moe)
+        longer = _least_offload(model, setup, OFFLOAD_CHUNK, budget.gpu, budget.n_cpu_moe)
         chosen = longer if longer and fits(longer) else chosen
     chunk = setup.chunk
     while chunk > chosen.chunk and not fits(replace(chosen, chunk=chunk)):
@@ -176,31 +164,31 @@ def _choose(model: ModelFile, setup: EngineConfig, limits: MemoryBudget) -> Engi
     return replace(chosen, chunk=max(chunk, chosen.chunk))
 
 
-def _within(size: int, room: int | None) -> bool:
-    return room is None or size <= room
+def _within(size: int, limit: int | None) -> bool:
+    return limit is None or size <= limit
 
 
 def _shortfall(
-    model: ModelFile, setup: EngineConfig, limits: MemoryBudget, reserve: int
+    model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: int
 ) -> tuple[str, int, int] | None:
-    """The side, floor and room of the first room that is too small."""
-    room = limits.room
-    if room is not None and room < (floor := card_floor(model, setup, limits.n_cpu_moe) + reserve):
-        return "card", floor, room
-    floor = host_floor(model, setup, None if room is None else room - reserve, limits.n_cpu_moe)
-    if limits.host_room is not None and limits.host_room < floor:
-        return "host", floor, limits.host_room
+    """The side, floor and budget of the first side that is too small."""
+    gpu_budget = budget.gpu
+    if gpu_budget is not None and gpu_budget < (floor := gpu_floor(model, setup, budget.n_cpu_moe) + reserve):
+        return "GPU", floor, gpu_budget
+    floor = host_floor(model, setup, None if gpu_budget is None else gpu_budget - reserve, budget.n_cpu_moe)
+    if budget.host is not None and budget.host < floor:
+        return "host", floor, budget.host
     return None
 
 
-def _remedies(model: ModelFile, setup: EngineConfig, limits: MemoryBudget, reserve: int) -> list[str]:
+def _remedies(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: int) -> list[str]:
     """Flags, each of which alone makes the run fit."""
 
-    def fits(candidate: EngineConfig, within: MemoryBudget = limits) -> bool:
+    def fits(candidate: EngineConfig, within: MemoryBudget = budget) -> bool:
         return _shortfall(model, candidate, within, reserve) is None
 
     found = []
-    if limits.n_cpu_moe is not None and fits(setup, free := replace(limits, n_cpu_moe=None)):
+    if budget.n_cpu_moe is not None and fits(setup, free := replace(budget, n_cpu_moe=None)):
         found.append(f"--n-cpu-moe {fit(model, setup, free, reserve).setup.n_cpu_moe}")
     if slots := _largest(range(1, setup.slots), lambda n: fits(replace(setup, slots=n))):
         found.append(f"--parallel {slots}")
@@ -211,9 +199,9 @@ def _remedies(model: ModelFile, setup: EngineConfig, limits: MemoryBudget, reser
     least = replace(setup, slots=1, depth=0, ctx=1)
     if not found and (ctx := _largest(range(1, setup.ctx + 1), lambda n: fits(replace(least, ctx=n)))):
         found.append(describe(replace(least, ctx=ctx)))
-    room = max(limits.room or 0, card_floor(model, setup, limits.n_cpu_moe) + reserve)
-    host = host_floor(model, setup, None if limits.room is None else room - reserve, limits.n_cpu_moe)
-    sizes = (("--room", room, limits.room), ("--host-room", host, limits.host_room))
+    gpu_budget = max(budget.gpu or 0, gpu_floor(model, setup, budget.n_cpu_moe) + reserve)
+    host = host_floor(model, setup, None if budget.gpu is None else gpu_budget - reserve, budget.n_cpu_moe)
+    sizes = (("--gpu-memory", gpu_budget, budget.gpu), ("--host-memory", host, budget.host))
     return [*found, " ".join(f"{flag} {size}" for flag, size, given in sizes if not _within(size, given))]
 
 

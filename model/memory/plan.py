@@ -10,8 +10,7 @@ from tapgate.model.engine.weight_groups import ROUTED, Part, block_part, draft_p
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.memory.buffers import ITEMS, Buffer
-from tapgate.model.memory.sampler_plan import sampling_buffers
-from tapgate.model.memory.scratch_plan import scratch_buffers
+from tapgate.model.memory.scratch_plan import sampling_buffers, scratch_buffers
 from tapgate.model.spec import Spec
 
 ALIGNMENT = 256
@@ -41,7 +40,7 @@ class Plan:
         return sizes
 
     @property
-    def card_bytes(self) -> int:
+    def gpu_bytes(self) -> int:
         return sum(self.items().values())
 
     @property

@@ -1,4 +1,4 @@
-"""The activations' buffers. Prefill and decode share them, and so do all layers and the draft. No torch."""
+"""The buffers of activations and of sampling. Prefill, decode, all layers and the draft share them. No torch."""
 
 from tapgate.kernels.runtime.buffer_sizes import GPU_SPLITS, STREAM_SHARE
 from tapgate.model.engine.config import EngineConfig
@@ -6,6 +6,8 @@ from tapgate.model.memory.buffers import Buffer
 from tapgate.model.spec import Spec
 
 STREAMS = ("stream", "mixer_normed", "mixer_out", "middle", "ffn_normed", "ffn_out", "hidden")
+BLOCK = 1024  # tokens that share one best score
+MAX_STOPS = 8  # tokens that end a slot's text
 
 
 def _padded(columns: int) -> int:
@@ -33,7 +35,7 @@ def scratch_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
     decode, rows = setup.decode_rows, max(setup.decode_rows, setup.prefill_rows)
     columns = _row_columns(spec)
     operand = max(columns["mixed"], spec.ffn_width, 2 * spec.width, spec.experts_used * spec.expert_width)
-    operand_rows = max(decode, -(-setup.prefill_rows // 2))  # two float16 rows take the room of one float32 row
+    operand_rows = max(decode, -(-setup.prefill_rows // 2))  # two float16 rows take the space of one float32 row
     floats = {name: (rows, n) for name, n in columns.items()} | {
         "input": (operand_rows, spec.width),
         "operand": (operand_rows, operand),
@@ -54,3 +56,30 @@ def scratch_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
         shapes = {"concat": (rows, 2 * spec.width), "hidden": (rows, spec.width), "logits": (decode, spec.vocab)}
         buffers += [Buffer(f"draft.{name}", "draft", "float32", shape) for name, shape in shapes.items()]
     return buffers
+
+
+def sampler_buffers(vocab: int, ctx: int, slots: int, rows: int) -> list[Buffer]:
+    """What a sampler needs to draw for `rows` rows at once."""
+    return [
+        Buffer("sampling.reals", "scratch", "float32", (slots, 6)),
+        Buffer("sampling.integers", "scratch", "int64", (slots, 3)),
+        Buffer("sampling.history", "scratch", "int32", (slots, ctx + 1)),
+        Buffer("sampling.counts", "scratch", "int32", (slots, vocab)),
+        Buffer("sampling.scores", "scratch", "float32", (rows, vocab)),
+        Buffer("sampling.peaks", "scratch", "int64", (rows, -(-vocab // BLOCK))),
+        Buffer("sampling.picked", "scratch", "int32", (rows,)),
+        Buffer("sampling.kept", "scratch", "int32", (rows,)),
+    ]
+
+
+def sampling_buffers(spec: Spec, setup: "EngineConfig") -> list[Buffer]:
+    """The sampler's buffers and the decoder's."""
+    slots = setup.slots
+    return [
+        *sampler_buffers(spec.vocab, setup.ctx, slots, slots * (setup.depth + 1)),
+        Buffer("decoder.opening", "scratch", "int32", (2, 4)),
+        Buffer("decoder.ends", "scratch", "int32", (slots,)),
+        Buffer("decoder.stops", "scratch", "int32", (slots, MAX_STOPS)),
+        Buffer("decoder.script", "scratch", "int32", (slots, setup.ctx + 1)),
+        Buffer("decoder.keep", "scratch", "int32", (slots,)),
+    ]

@@ -23,7 +23,7 @@ PROFILED_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Sample:
     """What some passes gave, over all slots."""
 
     seconds: float
@@ -33,7 +33,7 @@ class Stretch:
     accepted: int
 
 
-def decode_stretch(decoder: Decoder, depth: int, tokens: int) -> Stretch:
+def decode_sample(decoder: Decoder, depth: int, tokens: int) -> Sample:
     """Go on with the texts under way until the first has about `tokens` more."""
     texts = list(decoder.generations.values())
 
@@ -48,11 +48,11 @@ def decode_stretch(decoder: Decoder, depth: int, tokens: int) -> Stretch:
             if len(texts[0].tokens) >= goal:
                 break
     elapsed = time.perf_counter() - start
-    return Stretch(elapsed, *(new - old for old, new in zip(before, counts(), strict=True)))
+    return Sample(elapsed, *(new - old for old, new in zip(before, counts(), strict=True)))
 
 
 @dataclass
-class Session:
+class EngineBench:
     """One loaded engine, and the cases that it runs."""
 
     decoder: Decoder
@@ -62,7 +62,7 @@ class Session:
 
     def warm_up(self, depth: int) -> None:
         self._start(min(self.work.lengths[-1], self.decoder.engine.setup.prefill_rows))
-        decode_stretch(self.decoder, depth, 1)
+        decode_sample(self.decoder, depth, 1)
 
     def one_slot(self, depths: Sequence[int]) -> None:
         """Prefill and greedy decode at each length, and sampled drafted decode at context 0."""
@@ -92,7 +92,7 @@ class Session:
             return 1
 
         def passes(depth: int) -> int:
-            return decode_stretch(self.decoder, depth, min(work.tokens, PROFILED_TOKENS)).passes
+            return decode_sample(self.decoder, depth, min(work.tokens, PROFILED_TOKENS)).passes
 
         def add(title: str, run: Callable[[], int]) -> None:
             if found := profile(title, engine, run):
@@ -123,22 +123,22 @@ class Session:
     def _decode(self, context: int, depth: int, slots: int = 1, sampled: bool = False) -> None:
         """At context 0 each sample starts afresh on its own prompt. Elsewhere they follow the prompt in the slot."""
         work, engine = self.work, self.decoder.engine
-        stretches = []
+        samples = []
         for repeat in range(work.repeats):
             if not context:
                 self._start(0, repeat, slots, replace(MODEL_CARD, seed=repeat) if sampled else GREEDY)
             if not repeat and engine.device.is_gpu:
-                decode_stretch(self.decoder, depth, 1)  # captures the graph, and replays it once
-            stretches.append(decode_stretch(self.decoder, depth, work.tokens))
+                decode_sample(self.decoder, depth, 1)  # captures the graph, and replays it once
+            samples.append(decode_sample(self.decoder, depth, work.tokens))
         self.results.decode.append(
             Decode(
                 OURS,
                 context,
                 depth,
-                tokens_per_s=Figure.of(each.tokens / each.seconds for each in stretches),
-                pass_ms=Figure.of(1000 * each.seconds / each.passes for each in stretches),
-                drafted=sum(each.drafted for each in stretches),
-                accepted=sum(each.accepted for each in stretches),
+                tokens_per_s=Figure.of(each.tokens / each.seconds for each in samples),
+                pass_ms=Figure.of(1000 * each.seconds / each.passes for each in samples),
+                drafted=sum(each.drafted for each in samples),
+                accepted=sum(each.accepted for each in samples),
                 slots=slots,
                 sampled=sampled,
                 step_bytes=step_bytes(engine.model, context) if (depth, slots) == (0, 1) else None,
@@ -154,7 +154,7 @@ def loaded(
     work: Workload,
     results: Results,
     progress: Callable[[str], None],
-) -> Iterator[tuple[Session, Load]]:
+) -> Iterator[tuple[EngineBench, Load]]:
     """An engine that is warm, with the time that this took. The interpreter has nothing to warm."""
     setup, plan = placed.setup, placed.plan
     progress(f"loading {describe(setup)}" + (f"; {placed.notice}" if placed.notice else ""))
@@ -162,10 +162,10 @@ def loaded(
     engines: list[Engine] = []
     load = seconds(lambda: engines.append(Engine(model, setup, device)), device)
     with closing(engines[0]) as engine:
-        session = Session(Decoder(engine), work, results, progress)
-        warm_up = seconds(partial(session.warm_up, setup.depth), device) if device.is_gpu else 0.0
-        sizes = (plan.card_bytes, plan.host_bytes)
+        bench = EngineBench(Decoder(engine), work, results, progress)
+        warm_up = seconds(partial(bench.warm_up, setup.depth), device) if device.is_gpu else 0.0
+        sizes = (plan.gpu_bytes, plan.host_bytes)
         try:
-            yield session, Load(describe(setup), setup.n_cpu_moe, setup.prefill_rows, *sizes, load, warm_up)
+            yield bench, Load(describe(setup), setup.n_cpu_moe, setup.prefill_rows, *sizes, load, warm_up)
         finally:
-            del session.decoder  # its views would keep the engine's memory
+            del bench.decoder  # its views would keep the engine's memory

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tapgate.model.device import Device
 from tapgate.model.errors import Absent
-from tapgate.tools.bench.llama_server import PeerFailed, Server, serving
+from tapgate.tools.bench.llama_server import LlamaFailed, Server, serving
 from tapgate.tools.bench.results import LLAMA_BENCH, LLAMA_SERVER, Decode, Figure, Prefill, Results
 from tapgate.tools.bench.workload import Workload
 
@@ -18,7 +18,7 @@ BENCH_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Peer:
+class LlamaCpp:
     """llama.cpp's binaries, and what they are to run."""
 
     folder: Path
@@ -44,7 +44,7 @@ class Peer:
             progress(f"running {name}")
             try:
                 run()
-            except (PeerFailed, OSError, subprocess.TimeoutExpired) as error:
+            except (LlamaFailed, OSError, subprocess.TimeoutExpired) as error:
                 results.notices.append(f"no figures from {name}: {error}")
             except (ValueError, LookupError, TypeError) as error:
                 results.notices.append(f"no figures from {name}: cannot read its output ({error!r})")
@@ -70,10 +70,10 @@ class Peer:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
         libraries = [str(self.folder.absolute()), environment.get("LD_LIBRARY_PATH")]
         environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
-        card = self.device.name.partition(":")[2]
-        if card and (visible := environment.get("CUDA_VISIBLE_DEVICES")):
-            card = visible.split(",")[int(card)]
-        return environment | {"CUDA_VISIBLE_DEVICES": card}
+        gpu = self.device.name.partition(":")[2]
+        if gpu and (visible := environment.get("CUDA_VISIBLE_DEVICES")):
+            gpu = visible.split(",")[int(gpu)]
+        return environment | {"CUDA_VISIBLE_DEVICES": gpu}
 
     def _bench(self, work: Workload, n_cpu_moe: int, results: Results) -> None:
         """llama-bench crosses its tests with its depths, so prefill goes with depth 0 and the rest is a second run."""
@@ -86,7 +86,7 @@ class Peer:
             command = [*self._command(LLAMA_BENCH, n_cpu_moe), *flags, "-o", "json"]
             done = subprocess.run(command, env=self._environment(), capture_output=True, timeout=BENCH_SECONDS)
             if done.returncode:
-                raise PeerFailed.with_log(f"it ended with code {done.returncode}", done.stderr)
+                raise LlamaFailed.with_log(f"it ended with code {done.returncode}", done.stderr)
             for test in json.loads(done.stdout):
                 results.versions["llama.cpp"] = f"{test['build_commit']} {test['backends']}"
                 rate = Figure.of(map(_rate, test["samples_ts"]))
@@ -119,7 +119,7 @@ def _complete(server: Server, work: Workload, length: int, depth: int, results: 
     if length in work.contexts:
         drafted, accepted = (sum(each.get(key, 0) for each in timings) for key in ("draft_n", "draft_n_accepted"))
         if depth and not drafted:
-            raise PeerFailed("it made no drafts")
+            raise LlamaFailed("it made no drafts")
         rate = Figure.of(_rate(each["predicted_per_second"]) for each in timings)
         results.decode.append(Decode(LLAMA_SERVER, length, depth, rate, drafted=drafted, accepted=accepted))
 

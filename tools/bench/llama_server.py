@@ -19,12 +19,12 @@ START_SECONDS = 600
 REQUEST_SECONDS = 1800
 
 
-class PeerFailed(BadInput):
+class LlamaFailed(BadInput):
     """One of llama.cpp's programs gave no figures."""
 
     @staticmethod
-    def with_log(what: str, log: bytes) -> "PeerFailed":
-        return PeerFailed("\n  ".join([what, *log.decode(errors="replace").strip().splitlines()[-5:]]))
+    def with_log(what: str, log: bytes) -> "LlamaFailed":
+        return LlamaFailed("\n  ".join([what, *log.decode(errors="replace").strip().splitlines()[-5:]]))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Server:
         }
         status, answer = self.ask("/completion", body)
         if status != http.HTTPStatus.OK:
-            raise PeerFailed(f"llama-server answered {status}: {answer[:300].decode(errors='replace')}")
+            raise LlamaFailed(f"llama-server answered {status}: {answer[:300].decode(errors='replace')}")
         return json.loads(answer)["timings"]
 
 
@@ -78,7 +78,7 @@ def serving(command: list[str], environment: dict[str, str]) -> Iterator[Server]
             yield server
         except (OSError, http.client.HTTPException) as error:
             log.seek(0)
-            raise PeerFailed.with_log(f"llama-server failed: {error}", log.read()) from error
+            raise LlamaFailed.with_log(f"llama-server failed: {error}", log.read()) from error
         finally:
             process.kill()
             process.wait()

@@ -38,7 +38,7 @@ def profile(title: str, engine: Engine, run: Callable[[], int]) -> Profile | Non
 
 
 def _own_times(spans: Iterable[Span]) -> Iterator[tuple[str, float]]:
-    """A kernel may start early and wait for the one ahead, so it is charged only from that one's end."""
+    """With programmatic dependent launch a kernel overlaps the one ahead, so it is charged only from that one's end."""
     done = float("-inf")
     for start, end, name in sorted(spans):
         yield name, max(0.0, end - max(start, done))

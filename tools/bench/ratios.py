@@ -40,9 +40,9 @@ def decode_ratios(results: Results, case: Decode) -> dict[str, float | None]:
     alike = results.decodes(case.engine, depth=case.depth, slots=case.slots, sampled=case.sampled)
     shallow = min(alike, key=lambda other: other.context)
     rate = case.step_bytes * case.tokens_per_s.median if case.step_bytes else None
-    peer = None
+    llama = None
     if (case.engine, case.slots, case.sampled) == (OURS, 1, False):
-        peer = results.one(LLAMA_SERVER if case.depth else LLAMA_BENCH, context=case.context, depth=case.depth)
+        llama = results.one(LLAMA_SERVER if case.depth else LLAMA_BENCH, context=case.context, depth=case.depth)
     return {
         "acceptance": case.acceptance,
         "gain": None if case is plain else speed_ratio(case, plain),
@@ -50,18 +50,18 @@ def decode_ratios(results: Results, case: Decode) -> dict[str, float | None]:
         "of_shallow": None if case is shallow else speed_ratio(case, shallow),
         "gb_per_s": rate / 1e9 if rate else None,
         "of_copy_rate": rate / results.copy_bytes_per_s if rate and results.copy_bytes_per_s else None,
-        "over_llama": speed_ratio(case, peer),
+        "over_llama": speed_ratio(case, llama),
     }
 
 
 def prefill_ratios(results: Results, case: Prefill) -> dict[str, float | None]:
-    peer = results.best_prefill(LLAMA_SERVER, case.tokens, case.depth > 0)
+    llama = results.best_prefill(LLAMA_SERVER, case.tokens, case.depth > 0)
     if not case.depth:
-        peer = results.best_prefill(LLAMA_BENCH, case.tokens, False) or peer
+        llama = results.best_prefill(LLAMA_BENCH, case.tokens, False) or llama
     kept = speed_ratio(case, results.best_prefill(case.engine, case.tokens, False)) if case.depth else None
     return {
         "lost_to_draft": None if kept is None else 1 - kept,
-        "over_llama": speed_ratio(case, peer) if case.engine == OURS else None,
+        "over_llama": speed_ratio(case, llama) if case.engine == OURS else None,
     }
 
 

@@ -14,23 +14,23 @@ from tapgate.tools.bench.results import Results
 from tapgate.tools.bench.workload import Workload
 
 
-def place_engines(model: ModelFile, work: Workload, limits: MemoryBudget, device: Device) -> dict[str, Placement]:
+def place_engines(model: ModelFile, work: Workload, budget: MemoryBudget, device: Device) -> dict[str, Placement]:
     """Every engine of the run, so that one that does not fit is refused before any is loaded.
 
     Plain decode gets an engine without the draft, as `generate --mtp 0` does. Several slots share that engine unless
     they would change its placement.
     """
     plain = EngineConfig(ctx=work.ctx)
-    engines = {"plain": place(model, plain, limits, device)}
+    engines = {"plain": place(model, plain, budget, device)}
     if work.slots > 1 and 0 in work.contexts:
         short = replace(work, contexts=(0,), prefill=0, depths=())
-        engines["slots"] = place(model, EngineConfig(ctx=short.ctx, slots=work.slots), limits, device)
+        engines["slots"] = place(model, EngineConfig(ctx=short.ctx, slots=work.slots), budget, device)
         with suppress(BadInput):
-            shared = place(model, replace(plain, slots=work.slots), limits, device)
+            shared = place(model, replace(plain, slots=work.slots), budget, device)
             if replace(shared.setup, slots=1) == engines["plain"].setup:
                 engines = {"plain": shared}
     if work.depths:
-        engines["drafted"] = place(model, replace(plain, depth=work.depths[-1]), limits, device)
+        engines["drafted"] = place(model, replace(plain, depth=work.depths[-1]), budget, device)
     return engines
 
 
@@ -46,13 +46,13 @@ def measure(
     depths = {"plain": (0,), "drafted": work.depths}
     for role, placed in engines.items():
         own = replace(work, contexts=(0,), prefill=0) if role == "slots" else work
-        with loaded(model, placed, device, own, results, progress) as (session, load):
+        with loaded(model, placed, device, own, results, progress) as (bench, load):
             results.loads.append(load)
             if role in depths:
-                session.one_slot(depths[role])
+                bench.one_slot(depths[role])
             if placed.setup.slots > 1:
-                session.many_slots()
+                bench.many_slots()
     for role, placed in engines.items():
         if work.profile and role in depths:
-            with loaded(model, placed, device, work, results, progress) as (session, _):
-                session.profiles(depths[role])
+            with loaded(model, placed, device, work, results, progress) as (bench, _):
+                bench.profiles(depths[role])

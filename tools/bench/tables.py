@@ -45,7 +45,7 @@ def _loads(results: Results) -> list[str]:
         ]
         for load in results.loads
     ]
-    return table(["Engine", "--n-cpu-moe", "Chunk", "Gpu", "Host", "Load, s", "Compile and warm-up, s"], rows)
+    return table(["Engine", "--n-cpu-moe", "Chunk", "GPU", "Host", "Load, s", "Compile and warm-up, s"], rows)
 
 
 def _decode(results: Results) -> list[str]:

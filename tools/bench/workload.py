@@ -36,9 +36,9 @@ class Workload:
 
     @property
     def ctx(self) -> int:
-        """Room for the longest prompt and all that is decoded after it. A stretch may overrun by two passes."""
-        stretch = self.tokens + 2 * (max(self.depths, default=0) + 1)
-        return self.longest + max(len(self.depths), 1) * (self.repeats + 1) * stretch + 1
+        """Positions for the longest prompt and all that is decoded after it. A sample may overrun by two passes."""
+        sample = self.tokens + 2 * (max(self.depths, default=0) + 1)
+        return self.longest + max(len(self.depths), 1) * (self.repeats + 1) * sample + 1
 
     def prompt(self, length: int, variant: int = 0) -> list[int]:
         """A prompt of `length` tokens. The user's text is cut or repeated to that length, and kept whole for 0."""

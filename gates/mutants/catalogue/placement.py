@@ -6,9 +6,9 @@ from typing import Any
 
 from tapgate.gates.mutants.mutant import Mutant, Plant, wrapping
 from tapgate.gates.placement import floors, memory
-from tapgate.gates.placement.bands import card_band
+from tapgate.gates.placement.floors import gpu_interval
 from tapgate.gates.placement.gate import run_setup
-from tapgate.gates.placement.runs import measured_run
+from tapgate.gates.placement.measure import measured_run
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause
 from tapgate.model.engine.config import EngineConfig
@@ -28,12 +28,12 @@ def _measured(request: Request) -> list[Clause]:
 
 def _from_header(request: Request) -> list[Clause]:
     model, setup = request.model, run_setup(request)
-    bands = [card_band(model, replace(setup, ctx=ctx)) for ctx in (1, 4096)]
+    intervals = [gpu_interval(model, replace(setup, ctx=ctx)) for ctx in (1, 4096)]
     return [
-        floors.band_is_not_empty("card", bands),
-        floors.byte_under_floor_is_refused(model, "card", bands),
-        floors.midpoint_refuses_two_slots(model, "card", bands),
-        floors.floors_never_fall(model, setup, bands[0].high),
+        floors.interval_is_not_empty("GPU", intervals),
+        floors.byte_under_floor_is_refused(model, "GPU", intervals),
+        floors.midpoint_refuses_two_slots(model, "GPU", intervals),
+        floors.floors_never_fall(model, setup, intervals[0].high),
     ]
 
 
@@ -92,7 +92,7 @@ MUTANTS = (
         "band_edges_at_two_contexts",
         "The one-slot floor is taken at a longer context than the two-slot floor",
         "card_band_is_not_empty",
-        wrapping(placement, "card_floor", _one_slot_at_model_limit),
+        wrapping(placement, "gpu_floor", _one_slot_at_model_limit),
         _from_header,
     ),
     Mutant(

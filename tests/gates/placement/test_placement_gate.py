@@ -6,9 +6,8 @@ import torch
 
 from tapgate.gates.mutants.catalogue.placement import MUTANTS
 from tapgate.gates.placement import floors, gate, memory
-from tapgate.gates.placement.bands import card_band
-from tapgate.gates.placement.peak import peak_within
-from tapgate.gates.placement.runs import measured_run
+from tapgate.gates.placement.floors import gpu_interval
+from tapgate.gates.placement.measure import measured_run, peak_within
 from tapgate.gates.request import Request
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
@@ -39,7 +38,7 @@ def test_passes_with_every_clause_run(asked):
     result = gate.run(asked)
     assert set(verdicts(result.clauses).values()) == {"pass"}, result.first_failure
     assert len(result.clauses) == 15
-    assert sum(band["midpoint"] is not None for band in result.data["bands"]) == 2
+    assert sum(interval["midpoint"] is not None for interval in result.data["bands"]) == 2
     assert all(item["measured"] > 0 for item in result.data["items"]) and len(result.data["items"]) == 6
 
 
@@ -50,14 +49,14 @@ def test_a_dense_file_without_a_draft_passes_at_one_position(tmp_path, device):
     assert verdicts(result.clauses)["host_band_is_not_empty"] == "not_run"
 
 
-def test_a_room_under_the_floor_is_refused(asked):
+def test_a_budget_under_the_floor_is_refused(asked):
     with pytest.raises(UnderFloor):
         gate.run(replace(asked, room=MIB))
 
 
 def test_a_run_that_the_machine_cannot_hold_is_not_run(asked):
-    band = card_band(asked.model, gate.run_setup(asked))
-    clause = gate.Runs(replace(asked, host_room=0)).one_slot_runs("runs", band, band.low)
+    interval = gpu_interval(asked.model, gate.run_setup(asked))
+    clause = gate.RunCache(replace(asked, host_room=0)).one_slot_runs("runs", interval, interval.low)
     assert clause.verdict == "not_run" and "host floor" in clause.detail
 
 
@@ -83,8 +82,8 @@ def test_an_unplanned_tensor_in_a_pass_breaks_the_floor_and_the_plan(asked, monk
         return step(self, kinds)
 
     monkeypatch.setattr(Decoder, "step", wasteful)
-    runs, band = gate.Runs(asked), card_band(asked.model, gate.run_setup(asked))
-    assert runs.one_slot_runs("runs", band, band.low).verdict == "fail"
+    runs, interval = gate.RunCache(asked), gpu_interval(asked.model, gate.run_setup(asked))
+    assert runs.one_slot_runs("runs", interval, interval.low).verdict == "fail"
     assert memory.plan_covers_peak(list(runs.done.values()), asked.device, list(runs.failed.values())).failure
 
 
@@ -117,18 +116,18 @@ def test_slack_cannot_hide_a_missing_item_nor_offload_a_changed_bit(asked, monke
 
 def test_a_floor_that_is_not_enforced_or_that_falls_is_caught(asked, monkeypatch):
     model, setup = asked.model, gate.run_setup(asked)
-    band = card_band(model, setup)
-    assert floors.byte_under_floor_is_refused(model, "card", [replace(band, low=band.low + 1)]).verdict == "fail"
-    floor = placement.card_floor
+    interval = gpu_interval(model, setup)
+    assert floors.byte_under_floor_is_refused(model, "GPU", [replace(interval, low=interval.low + 1)]).verdict == "fail"
+    floor = placement.gpu_floor
     monkeypatch.setattr(
-        placement, "card_floor", lambda model, setup: floor(model, replace(setup, ctx=setup.ctx % 4096 + 1))
+        placement, "gpu_floor", lambda model, setup: floor(model, replace(setup, ctx=setup.ctx % 4096 + 1))
     )
-    assert floors.floors_never_fall(model, setup, band.high).verdict == "fail"
+    assert floors.floors_never_fall(model, setup, interval.high).verdict == "fail"
 
 
 @pytest.mark.needs_gpu
 def test_a_shorter_chunk_and_offload_change_no_bit(small, device):
-    """A small room changes both. The interpreter's matmul is numpy's, whose bits depend on a row's place in a tile."""
+    """A small budget changes both. The interpreter's matmul is numpy's, whose bits depend on a row's place."""
     least = placement.LEAST_CHUNK
     prompt = [token % small.spec.vocab for token in range(least + 9)]
 

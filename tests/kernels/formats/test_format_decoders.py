@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from tapgate.gates.placement.peak import peak_within
+from tapgate.gates.placement.measure import peak_within
 from tapgate.kernels.formats.layouts import LAYOUTS
 from tapgate.kernels.formats.packed import pack
 from tapgate.kernels.formats.registry import FORMATS

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tapgate.model.errors import BadInput
-from tapgate.model.memory import available as rooms
+from tapgate.model.memory import available
 from tapgate.model.memory.units import exact_size, format_size, parse_size
 
 GIB = 1 << 30
@@ -45,13 +45,13 @@ def machine(root, files):
     return root
 
 
-def test_host_room_is_what_is_available_without_a_limit(tmp_path):
-    assert rooms.host_room(tmp_path) is None
+def test_free_host_memory_is_what_is_available_without_a_limit(tmp_path):
+    assert available.free_host_memory(tmp_path) is None
     files = {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "max", "sys/fs/cgroup/memory.current": 5}
-    assert rooms.host_room(machine(tmp_path, files)) == 64 * GIB
+    assert available.free_host_memory(machine(tmp_path, files)) == 64 * GIB
 
 
-def test_host_room_obeys_a_parent_cgroup_and_counts_the_page_cache_as_free(tmp_path):
+def test_free_host_memory_obeys_a_parent_cgroup_and_counts_the_page_cache_as_free(tmp_path):
     files = {
         "proc/self/cgroup": "0::/job/step",
         "sys/fs/cgroup/job/step/memory.max": 32 * GIB,
@@ -60,20 +60,20 @@ def test_host_room_obeys_a_parent_cgroup_and_counts_the_page_cache_as_free(tmp_p
         "sys/fs/cgroup/job/memory.current": 7 * GIB,
         "sys/fs/cgroup/job/memory.stat": f"anon {2 * GIB}\nactive_file {GIB}\ninactive_file {4 * GIB}",
     }
-    assert rooms.host_room(machine(tmp_path, files)) == 6 * GIB
+    assert available.free_host_memory(machine(tmp_path, files)) == 6 * GIB
 
 
-def test_host_room_obeys_a_version_1_cgroup_mounted_at_its_own_level(tmp_path):
+def test_free_host_memory_obeys_a_version_1_cgroup_mounted_at_its_own_level(tmp_path):
     files = {
         "proc/self/cgroup": "5:cpu:/docker/abc\n4:memory:/docker/abc",
         "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB,
         "sys/fs/cgroup/memory/memory.usage_in_bytes": 2 * GIB,
         "sys/fs/cgroup/memory/memory.stat": f"total_inactive_file {GIB}",
     }
-    assert rooms.host_room(machine(tmp_path, files)) == 3 * GIB
+    assert available.free_host_memory(machine(tmp_path, files)) == 3 * GIB
 
 
-def test_a_card_is_found_by_its_cuda_index(tmp_path, monkeypatch):
+def test_a_gpu_is_found_by_its_cuda_index(tmp_path, monkeypatch):
     program = tmp_path / "nvidia-smi"
     program.write_text(
         '#!/bin/sh\ncase $1 in --id=3) echo "Card, Inc, 2048";; --id=4) echo "M, [N/A]";; *) exit 6;; esac\n'
@@ -81,17 +81,17 @@ def test_a_card_is_found_by_its_cuda_index(tmp_path, monkeypatch):
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,3,4")
-    assert [rooms.query_gpu(index) for index in range(4)] == [None, rooms.Gpu("Card, Inc", 2 * GIB), None, None]
+    assert [available.query_gpu(index) for index in range(4)] == [None, available.Gpu("Card, Inc", 2 * GIB), None, None]
 
 
 @pytest.mark.needs_gpu
-def test_a_held_process_cannot_outgrow_its_room(device):
+def test_a_held_process_cannot_outgrow_its_budget(device):
     import torch
 
     torch.cuda.empty_cache()
     with (
-        pytest.raises(BadInput, match="outgrew the room"),
-        rooms.memory_cap(torch.cuda.memory_reserved() + GIB, device),
+        pytest.raises(BadInput, match="outgrew the GPU budget"),
+        available.memory_cap(torch.cuda.memory_reserved() + GIB, device),
     ):
         torch.empty(2 * GIB, dtype=torch.uint8, device=device.name)
     assert len(torch.empty(2 * GIB, dtype=torch.uint8, device=device.name)) == 2 * GIB

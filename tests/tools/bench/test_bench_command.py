@@ -41,7 +41,7 @@ def test_measures_every_kind_of_case(model, llama, tmp_path):
     assert "Over llama.cpp" in done.stderr and ElementTree.parse(chart).findall("{*}polyline")
 
 
-def test_profiles_and_keeps_our_figures_when_the_peer_fails(model, llama, monkeypatch):
+def test_profiles_and_keeps_our_figures_when_llama_cpp_fails(model, llama, monkeypatch):
     monkeypatch.setenv("STAND_IN_FAULT", "no model")
     cases = ["-d", "0", "--mtp", "0", "--prefill", "0", "-np", "1", "--llama", llama, "--llama-mtp", "none"]
     done = bench("-m", model, *SMALL, *cases, "--profile", "--json")

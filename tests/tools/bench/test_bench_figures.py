@@ -31,7 +31,7 @@ def results():
     ]
     prefill = [Prefill(OURS, 4096, 0, about(12000)), Prefill(OURS, 4096, 2, about(11640))]
     prefill += [Prefill(LLAMA_BENCH, 4096, 0, about(8000)), Prefill(LLAMA_SERVER, 4096, 0, about(9000))]
-    return Results("<script>&\x1b[2J.gguf", "card", "random", copy_bytes_per_s=3e12, decode=decode, prefill=prefill)
+    return Results("<script>&\x1b[2J.gguf", "GPU", "random", copy_bytes_per_s=3e12, decode=decode, prefill=prefill)
 
 
 def test_targets_are_ratios_of_medians(results):
@@ -61,7 +61,7 @@ def test_a_file_name_stays_text_in_table_and_chart(results):
     assert len(chart.findall("{*}circle")) == 5 + 4
 
 
-def test_an_early_start_is_not_charged_to_the_kernel():
+def test_an_overlap_is_not_charged_to_the_kernel():
     one_pass = [(0, 10, "a_kernel"), (2, 14, "b_kernel"), (20, 26, "a_kernel")]
     spans = one_pass + [(start + 100, end + 100, name) for start, end, name in one_pass]
     assert kernel_times(reversed(spans), {"a_kernel": [2048, 64]}, passes=2) == [

@@ -4,7 +4,7 @@ import sys
 
 from click.testing import CliRunner
 
-from tapgate.model.memory import available as rooms
+from tapgate.model.memory import available
 from tapgate.tools.cli import main
 
 GIB = 1 << 30
@@ -15,25 +15,25 @@ def plan(*args):
 
 
 def test_items_add_up_and_the_floor_is_exact(full_size_path):
-    flags = ["-m", full_size_path, "-c", 4096, "--parallel", 2, "--mtp", 2, "--host-room", "64G", "--json"]
-    found = json.loads(plan(*flags, "--room", "12G").stdout)
+    flags = ["-m", full_size_path, "-c", 4096, "--parallel", 2, "--mtp", 2, "--host-memory", "64G", "--json"]
+    found = json.loads(plan(*flags, "--gpu-memory", "12G").stdout)
     assert sum(found["card_items"].values()) == found["card_bytes"] <= 12 * GIB
     assert sum(found["host_items"].values()) == found["host_bytes"] >= found["host_floor_bytes"] > 0
     assert found["card_items"]["kv_cache"] == 2 * 10 * 4096 * 2 * 2 * 256 * 2  # 10 attention layers, K and V, f16
-    assert plan(*flags, "--room", found["floor_bytes"]).exit_code == 0
-    under = plan(*flags, "--room", found["floor_bytes"] - 1)
+    assert plan(*flags, "--gpu-memory", found["floor_bytes"]).exit_code == 0
+    under = plan(*flags, "--gpu-memory", found["floor_bytes"] - 1)
     assert under.exit_code == 2 and "--parallel 1" in under.stderr
     assert json.loads(under.stdout)["floor_bytes"] == found["floor_bytes"]
 
 
-def test_the_default_room_is_the_free_memory_less_the_context(small, monkeypatch):
-    monkeypatch.setattr(rooms, "query_gpu", lambda index: rooms.Gpu("Some Card", 8 * GIB))
-    assert json.loads(plan("-m", small.path, "--json").stdout)["room_bytes"] == 8 * GIB - rooms.CONTEXT_BYTES
-    assert "free on Some Card" in plan("-m", small.path).stdout
+def test_the_default_budget_is_the_free_memory_less_the_context(small, monkeypatch):
+    monkeypatch.setattr(available, "query_gpu", lambda index: available.Gpu("Some GPU", 8 * GIB))
+    assert json.loads(plan("-m", small.path, "--json").stdout)["room_bytes"] == 8 * GIB - available.CONTEXT_BYTES
+    assert "free on Some GPU" in plan("-m", small.path).stdout
 
 
-def test_needs_no_card_unless_one_is_named(small, monkeypatch):
-    monkeypatch.setattr(rooms, "query_gpu", lambda index: None)
+def test_needs_no_gpu_unless_one_is_named(small, monkeypatch):
+    monkeypatch.setattr(available, "query_gpu", lambda index: None)
     assert "no GPU" in plan("-m", small.path).stdout
     assert plan("-m", small.path, "--device", "cuda:1").exit_code == 69
 
@@ -43,5 +43,5 @@ def test_imports_neither_torch_nor_triton():
         "import sys; from tapgate.tools.cli import main; main(['plan'], standalone_mode=False); print(*sys.modules)"
     )
     done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True)
-    assert "card floor" in done.stdout
+    assert "GPU floor" in done.stdout
     assert not {"torch", "triton"} & set(done.stdout.split())

@@ -14,9 +14,10 @@ from tapgate.model.device import Device, select_device
 from tapgate.model.engine.config import MAX_DEPTH, choose_depth
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
-from tapgate.model.memory.placement import MemoryBudget, memory_cap
+from tapgate.model.memory.available import memory_cap
+from tapgate.model.memory.placement import MemoryBudget
 from tapgate.tools.bench.chart import render_chart
-from tapgate.tools.bench.llama_cpp import Peer
+from tapgate.tools.bench.llama_cpp import LlamaCpp
 from tapgate.tools.bench.ratios import PROMPT, document
 from tapgate.tools.bench.results import Results
 from tapgate.tools.bench.tables import render_tables
@@ -26,7 +27,7 @@ from tapgate.tools.cli.console import notice, print_json
 from tapgate.tools.cli.prompt import prompt_options, read_prompts
 from tapgate.tools.cli.report_output import prepare_target
 
-CARD_DEFAULTS = {
+GPU_DEFAULTS = {
     "contexts": (0, 4096, 8192, 16384, 32768, 65536),
     "depths": (1, 2, 3, 4),
     "prefill": PROMPT,
@@ -117,7 +118,7 @@ def command(model: ModelFile, device: str, chart: Path | None, save: Path | None
 
 def _workload(model: ModelFile, device: Device, flags: dict[str, Any]) -> Workload:
     """Defaults that the model cannot run are dropped. What the user asked for is run or refused."""
-    defaults: dict[str, Any] = dict(CARD_DEFAULTS if device.is_gpu else INTERPRETER_DEFAULTS)
+    defaults: dict[str, Any] = dict(GPU_DEFAULTS if device.is_gpu else INTERPRETER_DEFAULTS)
     defaults["contexts"] = tuple(context for context in defaults["contexts"] if context < model.spec.context)
     defaults["depths"] *= model.spec.has_draft
     cases = {name: default if flags[name] is None else flags[name] for name, default in defaults.items()}
@@ -129,7 +130,7 @@ def _workload(model: ModelFile, device: Device, flags: dict[str, Any]) -> Worklo
     return Workload(model.spec.vocab, **cases, texts=texts, profile=flags["profile"])
 
 
-def _peer(model: ModelFile, device: Device, work: Workload, flags: dict[str, Any]) -> Peer | None:
+def _llama(model: ModelFile, device: Device, work: Workload, flags: dict[str, Any]) -> LlamaCpp | None:
     if not flags["llama"]:
         return None
     contexts, depths = flags["llama_contexts"], flags["llama_mtp"]
@@ -137,29 +138,28 @@ def _peer(model: ModelFile, device: Device, work: Workload, flags: dict[str, Any
         depths = LLAMA_DEPTHS if work.depths else (0,)
     choose_depth(model, max(depths, default=0))
     contexts = work.contexts if contexts is None else contexts
-    return Peer(flags["llama"], model.path, model.draft_path, device, contexts, depths)
+    return LlamaCpp(flags["llama"], model.path, model.draft_path, device, contexts, depths)
 
 
 def _measure(
     model: ModelFile, device: Device, work: Workload, results: Results, flags: dict[str, Any], write: Callable[[], None]
 ) -> bool:
     """Fill `results`, and `write` ours before llama.cpp starts. False if one of llama.cpp's programs failed."""
-    from tapgate.tools.bench import gpu as card
-    from tapgate.tools.bench import suite
+    from tapgate.tools.bench import gpu, suite
     from tapgate.tools.bench.type_rates import type_rates
 
-    limits, peer = (
+    budget, llama = (
         MemoryBudget(flags["room"], flags["host_room"], flags["n_cpu_moe"]),
-        _peer(model, device, work, flags),
+        _llama(model, device, work, flags),
     )
-    engines = {} if flags["types"] else suite.place_engines(model, work, limits, device)
-    with memory_cap(limits.room, device):
-        results.copy_bytes_per_s = card.copy_rate(device, limits.room)
+    engines = {} if flags["types"] else suite.place_engines(model, work, budget, device)
+    with memory_cap(budget.gpu, device):
+        results.copy_bytes_per_s = gpu.copy_rate(device, budget.gpu)
         if flags["types"]:
             results.types = type_rates(device, work.repeats, notice)
         suite.measure(model, engines, device, work, results, notice)
     device.release()
-    if peer is None:
+    if llama is None:
         return True
     write()
-    return peer.measure(work, engines["plain"].setup.n_cpu_moe, results, notice)
+    return llama.measure(work, engines["plain"].setup.n_cpu_moe, results, notice)

@@ -10,7 +10,8 @@ from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig, choose_dept
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.generate.sampling_params import resolve
-from tapgate.model.memory.placement import MemoryBudget, memory_cap, place
+from tapgate.model.memory.available import memory_cap
+from tapgate.model.memory.placement import MemoryBudget, place
 from tapgate.model.text.chat import apply_template
 from tapgate.model.text.prompts import check_prompt
 from tapgate.model.text.tokenizer import Tokenizer

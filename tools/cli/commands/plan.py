@@ -9,8 +9,7 @@ from tapgate.model.device import gpu_index
 from tapgate.model.engine.config import EngineConfig, choose_depth
 from tapgate.model.errors import Absent
 from tapgate.model.file import ModelFile
-from tapgate.model.memory import available as rooms
-from tapgate.model.memory import placement
+from tapgate.model.memory import available, placement
 from tapgate.model.memory.placement import MemoryBudget, Placement
 from tapgate.model.memory.units import exact_size, format_size
 from tapgate.tools.cli import options
@@ -51,18 +50,18 @@ def command(
 ) -> None:
     """Give memory floors and placement from the header alone.
 
-    A floor is the least room in which a configuration runs. Under one, the exit code is 2 and the message says what
+    A floor is the least memory in which a configuration runs. Under one, the exit code is 2 and the message says what
     would fit. The context is 4,096 unless given, and the draft is on if the file has one.
     """
     depth, why_plain = choose_depth(model, depth)
     setup = EngineConfig(ctx=ctx or min(EngineConfig.ctx, model.spec.context), slots=parallel or 1, depth=depth)
     index = gpu_index(device)
-    card = rooms.query_gpu(index) if index is not None and room is None else None
-    if card:
-        room = max(0, card.free - rooms.CONTEXT_BYTES)
+    gpu = available.query_gpu(index) if index is not None and room is None else None
+    if gpu:
+        room = max(0, gpu.free - available.CONTEXT_BYTES)
     elif room is None and device.startswith("cuda"):
-        raise Absent(f"nvidia-smi lists no GPU {device}: give --room to plan without one")
-    limits = MemoryBudget(room, rooms.host_room() if host_room is None else host_room, n_cpu_moe)
+        raise Absent(f"nvidia-smi lists no GPU {device}: give --gpu-memory to plan without one")
+    budget = MemoryBudget(room, available.free_host_memory() if host_room is None else host_room, n_cpu_moe)
     for line in filter(None, [*model.notices, why_plain]):
         notice(line)
     if setup.ctx > model.spec.context:
@@ -73,16 +72,16 @@ def command(
         "ctx": setup.ctx,
         "parallel": setup.slots,
         "mtp": setup.depth,
-        "floor_bytes": placement.card_floor(model, setup, n_cpu_moe),
+        "floor_bytes": placement.gpu_floor(model, setup, n_cpu_moe),
         "host_floor_bytes": placement.host_floor(model, setup, room, n_cpu_moe),
-        "resident_bytes": placement.card_floor(model, setup, 0),
+        "resident_bytes": placement.gpu_floor(model, setup, 0),
         "room_bytes": room,
-        "host_room_bytes": limits.host_room,
-        "card": card and card.name,
-        "cuda_context_bytes": rooms.CONTEXT_BYTES,
+        "host_room_bytes": budget.host,
+        "card": gpu and gpu.name,
+        "cuda_context_bytes": available.CONTEXT_BYTES,
     }
     try:
-        placed = placement.fit(model, setup, limits)
+        placed = placement.fit(model, setup, budget)
     except placement.UnderFloor as refusal:
         if as_json:
             print_json(document | {"fits": False, "error": str(refusal), "exit_code": refusal.exit_code})
@@ -95,14 +94,14 @@ def command(
 
 
 def _placed(placed: Placement) -> dict[str, Any]:
-    card = placed.plan.items() | {"graphs": placement.GRAPH_BYTES, "rounding": placement.ROUNDING_BYTES}
+    gpu = placed.plan.items() | {"graphs": placement.GRAPH_BYTES, "rounding": placement.ROUNDING_BYTES}
     return {
         "fits": True,
         "n_cpu_moe": placed.setup.n_cpu_moe,
         "chunk": placed.setup.prefill_rows,
-        "card_bytes": placement.card_need(placed.plan),
+        "card_bytes": placement.gpu_need(placed.plan),
         "host_bytes": placed.plan.host_bytes,
-        "card_items": card,
+        "card_items": gpu,
         "host_items": {item: size for item, size in placed.plan.items(host=True).items() if size},
     }
 
@@ -114,16 +113,18 @@ def _lines(plan: dict[str, Any]) -> list[str]:
         host = plan["host_items"].get(item)
         rows.append([ITEM_TITLES[item], format_size(size), format_size(host) if host else "", each])
     rows.append(["total", format_size(plan["card_bytes"]), format_size(plan["host_bytes"]), ""])
-    room, host_room = plan["room_bytes"], plan["host_room_bytes"]
+    gpu_budget, host_budget = plan["room_bytes"], plan["host_room_bytes"]
     source = f", free on {plan['card']} less the context" if plan["card"] else ""
     facts = {
         "placement": f"--n-cpu-moe {plan['n_cpu_moe']}, and prefill takes {plan['chunk']:,} rows at a time",
-        "card floor": exact_size(plan["floor_bytes"]),
+        "GPU floor": exact_size(plan["floor_bytes"]),
         "no offload from": exact_size(plan["resident_bytes"]),
-        "card room": "no GPU; give --room to plan for one" if room is None else format_size(room) + source,
-        "CUDA context": f"allow {format_size(plan['cuda_context_bytes'])} besides the room",
-        "host floor": exact_size(plan["host_floor_bytes"]) + (" at this GPU room" if room else ""),
-        "host room": "unknown" if host_room is None else format_size(host_room),
+        "GPU budget": "no GPU; give --gpu-memory to plan for one"
+        if gpu_budget is None
+        else format_size(gpu_budget) + source,
+        "CUDA context": f"allow {format_size(plan['cuda_context_bytes'])} besides the budget",
+        "host floor": exact_size(plan["host_floor_bytes"]) + (" at this GPU budget" if gpu_budget else ""),
+        "host budget": "unknown" if host_budget is None else format_size(host_budget),
     }
-    items = table(["Item", "Gpu", "Host", "Each slot"], rows)
+    items = table(["Item", "GPU", "Host", "Each slot"], rows)
     return [*items, "", *(printable(f"{name:<17}{text}") for name, text in facts.items())]
