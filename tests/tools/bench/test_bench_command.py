@@ -76,7 +76,7 @@ def test_times_every_type():
         (["--mtp", "9"], 2, "from 0 to 8"),
         (["-d", "4x"], 2, "'4x' is not a number"),
         (["-d", "none", "--prefill", "0"], 2, "nothing to measure"),
-        (["--room", "1M"], 2, "card floor"),
+        (["--gpu-memory", "1M"], 2, "GPU floor"),
         (["--llama-mtp", "2"], 2, "need --llama"),
         (["--types", "--profile"], 2, "leave out"),
         (["--llama", "nowhere"], 69, "no program llama-bench"),
