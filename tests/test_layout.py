@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import shutil
 import sys
 import zipfile
@@ -9,9 +10,10 @@ import zipfile
 import pytest
 from ci_support import PACKAGES, ROOT, run
 
+from tapgate.gates.registry import DEFAULT_GATES
 from tapgate.refsets.defaults import MODEL
 from tapgate.tools.cli import COMMANDS
-from tapgate.tools.evidence.reach import GPU_GATES, gates_reached
+from tapgate.tools.evidence.reach import gates_reached
 
 MAY_IMPORT = {"kernels": (), "model": ("kernels",), "refsets": (), "gates": ("model", "refsets"), "tools": PACKAGES}
 FILES = {
@@ -58,14 +60,26 @@ def test_package_imports_only_what_it_may(package):
     assert [(file, other) for file in files for other in imports(file) if other.split("/")[0] not in allowed] == []
 
 
-@pytest.mark.parametrize("gate", GPU_GATES)
-def test_change_to_anything_a_gate_imports_needs_that_gate(gate):
+@pytest.mark.parametrize("gate", [*DEFAULT_GATES, "mutants"])
+def test_gpu_code_that_a_gate_imports_needs_that_gate(gate):
     seen, waiting = set(), {f"gates/{gate}/gate.py"}
     while waiting:
         seen |= waiting
         waiting = {other for file in waiting for other in imports(file)} - seen
     assert "model/engine/engine.py" in seen
-    assert sorted(file for file in seen if gate not in gates_reached(file)) == []
+    on_the_gpu = [file for file in seen if set(gates_reached(file)) - {"gpu-tests"}]
+    assert sorted(file for file in on_the_gpu if gate not in gates_reached(file)) == []
+
+
+def test_code_that_needs_no_record_launches_no_kernel():
+    exempt = [file for file in FILES if file.endswith(".py") and file[:6] != "tools/" and not gates_reached(file)]
+    engine = ("kernels/", "model/engine/engine.py", "model/generate/speculative.py")
+    assert [(file, other) for file in exempt for other in imports(file) if other.startswith(engine)] == []
+
+
+def test_no_import_cycle():
+    graph = {file: imports(file) - {file} for file in FILES if file.endswith(".py") and "__init__" not in file}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
 
 
 @pytest.mark.parametrize(

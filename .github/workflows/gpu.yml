@@ -1,33 +1,47 @@
-# This file is always read from the base branch, so a pull request cannot change what it does.
-# `label` and `relabel` can write: they run the base branch's code and read the pull request's commits as data.
-# `card` runs the pull request's code, and can only read.
+# A pull request cannot change what this file does, because workflow_run reads it from the default branch.
+# `label` and `relabel` can write: they run the default branch's code and read the pull request's commits as data.
+# `gpu` runs the pull request's code, and can only read. A fork's commit gets there through workflow_dispatch alone.
 name: gpu
 
-on:
-  pull_request_target:
-    types: [opened, reopened, synchronize, edited, labeled]
+on: # zizmor: ignore[dangerous-triggers] see above; tests/tools/evidence/test_workflows.py holds the jobs to it
+  workflow_run:
+    workflows: [pull request]
+    types: [completed]
+  workflow_dispatch:
+    inputs:
+      pull:
+        description: The pull request's number
+        required: true
+      commit:
+        description: The commit that you have reviewed, all 40 digits
+        required: true
 
 permissions: {}
 
 jobs:
   label:
-    if: github.event.action != 'labeled' || github.event.label.name == 'run-gpu'
+    if: >-
+      github.event_name == 'workflow_dispatch'
+      || (github.event.workflow_run.event == 'pull_request' && github.event.workflow_run.conclusion == 'success')
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
+      actions: read
       contents: read
       pull-requests: write
       statuses: write
     outputs:
       gates: ${{ steps.label.outputs.gates }}
+      commit: ${{ steps.label.outputs.commit }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
+          persist-credentials: false
       - id: label
         uses: ./.github/actions/label
 
-  card:
+  gpu:
     needs: label
     if: needs.label.outputs.gates != '' && vars.GPU_RUNNER == 'true'
     runs-on: [self-hosted, gpu]
@@ -35,11 +49,12 @@ jobs:
     permissions:
       contents: read
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
-          ref: ${{ github.event.pull_request.head.sha }}
+          ref: ${{ needs.label.outputs.commit }}
           persist-credentials: false
       - name: Run the gates
+        shell: bash
         env:
           GATES: ${{ needs.label.outputs.gates }}
           RESULTS: ${{ runner.temp }}/results
@@ -48,7 +63,7 @@ jobs:
           tools/just gate-gpu-qwen35moe-mtp "${gates[@]}" --wait 1800 \
             --evidence "$RESULTS" --junit "$RESULTS/junit.xml" --html "$RESULTS/report.html"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: gpu-results
           path: ${{ runner.temp }}/results
@@ -56,19 +71,21 @@ jobs:
           overwrite: true
 
   relabel:
-    needs: card
-    if: ${{ !cancelled() && needs.card.result != 'skipped' }}
+    needs: gpu
+    if: ${{ !cancelled() && needs.gpu.result != 'skipped' }}
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
+      actions: read
       contents: read
       pull-requests: write
       statuses: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
-      - uses: actions/download-artifact@v4
+          persist-credentials: false
+      - uses: actions/download-artifact@v8
         with:
           name: gpu-results
           path: ${{ runner.temp }}/results

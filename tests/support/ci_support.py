@@ -61,5 +61,5 @@ class History:
         """What a run of the working tree would write. `extra` clauses join each gate; `model` None is the embedded."""
         results = [GateResult(gate, [Clause.judged("holds", 1, ""), *extra]) for gate in gates]
         with patch.object(record, "CHECKOUT", self.root):
-            recording = record.Recording(folder or self.root / ".evidence")
-            return recording.write(Report(device, results, {"model": model}), flags, embedded=model is None)
+            writer = record.RecordWriter(folder or self.root / ".evidence")
+            return writer.write(Report(device, results, {"model": model}), flags, embedded=model is None)

@@ -9,8 +9,9 @@ from tapgate.model.files.gguf.header import shown
 from tapgate.model.files.gguf.shards import SHARD_NAME
 from tapgate.tools.cli.console import notice
 
-DEFAULT_QUANT = "Q4_K_M"
-_COMPANION = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
+DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
+_DRAFT = "(mtp|dflash|eagle3|dspark)-"
+_COMPANION = re.compile(f"mmproj|imatrix|^{_DRAFT}", re.IGNORECASE)
 _REFUSED = (401, 403, 404)
 _LISTED = 12
 
@@ -25,17 +26,29 @@ def _models(files: Iterable[str]) -> dict[str, list[str]]:
     return models
 
 
+def _ending_in(quant: str, names: Iterable[str]) -> list[str]:
+    """`Q4_K_M` finds `UD-Q4_K_M` only if there is no other."""
+    ending = re.compile(rf"(?:^|[-./_]){re.escape(quant)}$", re.IGNORECASE)
+    found = [name for name in names if ending.search(name)]
+    return [name for name in found if not name.lower().endswith(f"ud-{quant.lower()}")] or found
+
+
+def _without_drafts(names: list[str]) -> list[str]:
+    """llama.cpp also leaves out a name with a draft's keyword in its middle. We take one if there is no other."""
+    return [name for name in names if not re.search(_DRAFT, PurePosixPath(name).name)] or names
+
+
 def choose(repo: str, files: Iterable[str], quant: str) -> list[str]:
-    """The files of the one model whose name ends in `quant`. `Q4_K_M` finds `UD-Q4_K_M` only if there is no other."""
+    """The files of the one model whose name ends in `quant`. With no `quant`, those that llama.cpp would take."""
     models = _models(files)
     if not models:
         raise BadInput(f"{repo} holds no GGUF model")
-    if not quant and len(models) == 1:
-        return next(iter(models.values()))
-    quant = quant.removesuffix(".gguf") or DEFAULT_QUANT
-    ending = re.compile(rf"(?:^|[-./_]){re.escape(quant)}$", re.IGNORECASE)
-    found = [name for name in models if ending.search(name)]
-    found = [name for name in found if not name.lower().endswith(f"ud-{quant.lower()}")] or found
+    if not quant:
+        names = _without_drafts(list(models))
+        preferred = [name for default in DEFAULT_QUANTS for name in _ending_in(default, names)]
+        return models[(preferred or names)[0]]
+    quant = quant.removesuffix(".gguf")
+    found = _without_drafts(_ending_in(quant, models))
     if len(found) != 1:
         names = list(found or models)
         listing = ", ".join(map(shown, names[:_LISTED])) + (", ..." if len(names) > _LISTED else "")
@@ -52,7 +65,7 @@ def _cached(repo: str, quant: str) -> Path | None:
     for snapshot in sorted(folder.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True):
         files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
         try:
-            return snapshot / choose(repo, files, quant or DEFAULT_QUANT)[0]
+            return snapshot / choose(repo, files, quant)[0]
         except BadInput:
             continue
     return None

@@ -1,11 +1,10 @@
-"""What tools/run and tools/just do. It runs before anything is installed, so it uses the standard library alone.
+"""What tools/run and tools/just do. It runs before anything is installed, so it needs only the standard library.
 
 The caller's Python is used if it has every package. Otherwise `.venv` gets what is missing, and borrows the caller's
 packages if torch is among them. If that cannot be done (no network), a Python that has torch is used as it is.
 """
 
 import fcntl
-import operator
 import os
 import re
 import shutil
@@ -14,16 +13,18 @@ import subprocess
 import sys
 import tomllib
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parents[2]
 VENV = ROOT / ".venv"
 VENV_PYTHON = str(VENV / "bin" / "python")
-TESTED_TORCH = "torch==2.13.0"  # for a machine that has none
+# For a machine that has no torch: the versions that have been run on a GPU, and on a CPU.
+TESTED_ON_GPU = ["torch==2.11.0", "triton==3.6.0"]
+TESTED_ON_CPU = ["torch==2.13.0"]
 JUST = "rust-just>=1.14"
 MODULES = {"tapgate": "tapgate.tools", "pytest": "pytest", "mypy": "mypy", "ruff": "ruff"}
-COMPARISONS = {">=": operator.ge, "==": operator.eq, "<": operator.lt}
 ABSENT = 69
 
 
@@ -44,18 +45,32 @@ def requirements(extras: list[str]) -> list[str]:
     return project["dependencies"] + [requirement for extra in extras for requirement in known[extra]]
 
 
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
-
-
-def is_met(requirement: str) -> bool:
-    """Whether this Python has a package, such as `name` or `name>=1.2,<2`."""
+def is_met(text: str) -> bool:
+    """Whether this Python meets a requirement. One without `packaging` lacks pytest, so it needs an install anyway."""
     try:
-        installed = _release(metadata.version(re.split(r"[<>=]", requirement)[0]))
-    except metadata.PackageNotFoundError:
+        from packaging.requirements import Requirement
+
+        requirement = Requirement(text)
+        if requirement.marker and not requirement.marker.evaluate():
+            return True
+        return requirement.specifier.contains(metadata.version(requirement.name), prereleases=True)
+    except ModuleNotFoundError:  # no `packaging`, or no such package
         return False
-    bounds = re.findall(r"(>=|==|<)([\d.]+)", requirement)
-    return all(COMPARISONS[sign](installed, _release(version)) for sign, version in bounds)
+
+
+def torch_requirement() -> str:
+    return next(text for text in requirements([]) if re.match(r"torch\b", text))
+
+
+def has_torch() -> bool:
+    """Whether this Python has a torch to use. If its version cannot be checked here, pip checks it later."""
+    return is_met(torch_requirement()) if find_spec("packaging") else bool(find_spec("torch"))
+
+
+def tested_versions() -> list[str]:
+    nvidia_smi = shutil.which("nvidia-smi")
+    has_gpu = nvidia_smi and subprocess.run([nvidia_smi, "-L"], capture_output=True).stdout.startswith(b"GPU")
+    return TESTED_ON_GPU if has_gpu else TESTED_ON_CPU
 
 
 def venv_meets(needs: list[str]) -> bool:
@@ -64,22 +79,20 @@ def venv_meets(needs: list[str]) -> bool:
 
 def install(arguments: list[str], patient: bool) -> bool:
     """Install into .venv, making it if need be. Output goes to stderr: stdout is the command's."""
-    project = os.open(ROOT, os.O_RDONLY)
-    try:
-        fcntl.flock(project, fcntl.LOCK_EX)  # two recipes may start at once
+    VENV.mkdir(exist_ok=True)
+    with open(VENV / "install.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # two recipes may start at once
         if not (os.path.exists(VENV_PYTHON) and (VENV / "bin" / "pip").exists()):
             say(f"making {VENV}")
             if subprocess.call([sys.executable, "-m", "venv", str(VENV)], stdout=sys.stderr):
                 return False
-        if is_met("torch") and Path(sys.prefix).resolve() != VENV.resolve():
+        if has_torch() and Path(sys.prefix).resolve() != VENV.resolve():
             folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
             for packages in VENV.glob("lib/python{}.{}/site-packages".format(*sys.version_info)):
                 lines = [f"import site; site.addsitedir({folder!r})\n" for folder in folders]
                 (packages / "borrowed.pth").write_text("".join(lines), encoding="utf-8")
         retries = [] if patient else ["--retries", "0", "--timeout", "10"]
         return not subprocess.call([VENV_PYTHON, "-P", "-m", "pip", "install", *retries, *arguments], stdout=sys.stderr)
-    finally:
-        os.close(project)
 
 
 def choose_python(extras: list[str]) -> str:
@@ -89,12 +102,11 @@ def choose_python(extras: list[str]) -> str:
         return sys.executable
     if venv_meets(needs):
         return VENV_PYTHON
-    torch = [requirement for requirement in needs if re.match(r"torch\b", requirement)]
-    with_torch = VENV_PYTHON if venv_meets(torch) else sys.executable if all(map(is_met, torch)) else None
+    with_torch = VENV_PYTHON if venv_meets([torch_requirement()]) else sys.executable if has_torch() else None
     if "dump" in extras:
         say("llama-cpp-python compiles llama.cpp if it is not installed yet, which takes minutes")
     project = f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT)
-    if install(["-e", project, *([] if with_torch else [TESTED_TORCH])], patient=not with_torch):
+    if install(["-e", project, *([] if with_torch else tested_versions())], patient=not with_torch):
         return VENV_PYTHON
     if not with_torch or os.environ.get("TAPGATE_STRICT"):
         fail("the packages could not be installed; pip's output above says why", ABSENT)
@@ -115,7 +127,7 @@ def run_just(arguments: list[str]) -> NoReturn:
     path = os.pathsep.join([str(VENV / "bin"), os.environ.get("PATH", os.defpath)])
     just = shutil.which("just", path=path)
     # A Python with torch runs recipes as it is, so it needs no .venv for the sake of `just` alone.
-    if not just and not is_met("torch") and install([JUST], patient=False):
+    if not just and not has_torch() and install([JUST], patient=False):
         just = shutil.which("just", path=path)
     if not just:
         run_recipe_without_just(arguments)

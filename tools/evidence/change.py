@@ -26,11 +26,13 @@ def _is_record(path: str) -> bool:
 
 def read_change(repository: Repository, base: str | None, head: str | None) -> Change:
     """`head` None is the working tree. `base` None makes every file new, and with the working tree needs no git."""
-    before = {} if base is None else content.of_commit(repository, repository.fork_point(base, head or "HEAD"))
+    before = content.Content({})
+    if base is not None:
+        before = content.of_commit(repository, repository.fork_point(base, head or "HEAD"))
     if head is None:
         after, folder = content.of_folder(repository.root), repository.root / FOLDER
         found = read_records([folder]) if folder.is_dir() else {}
         records = {f"{FOLDER}/{name.rpartition('/')[2]}": data for name, data in found.items()}
     else:
         after, records = content.of_commit(repository, head), repository.files(head, _is_record)
-    return Change(after, content.differences(before, after), records)
+    return Change(after, content.differences(before.digests, after.digests), records)

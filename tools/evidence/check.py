@@ -1,4 +1,4 @@
-"""Whether records show the needed gates passing, on a GPU, on this very content."""
+"""Whether records show the needed gates passing, on a GPU, on the code as it is now."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,14 +19,15 @@ class Record:
     """The part of a record that decides."""
 
     name: str
-    card: str
+    gpu: str
     default_inputs: bool
     narrowed_by: Sequence[str]
     gates: Mapping[str, Sequence[Clause]]
+    changed: Mapping[str, Sequence[str]]  # for each gate, the files that reach it and have changed since
 
 
 @dataclass(frozen=True)
-class Finding:
+class GateEvidence:
     """What the records say of one gate. `state` is pass, fail or missing."""
 
     state: str
@@ -34,8 +35,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    findings: dict[str, Finding]  # for each needed gate
+class Coverage:
+    findings: dict[str, GateEvidence]  # for each needed gate
     ignored: dict[str, str]  # records that do not count, and why
 
     @property
@@ -67,35 +68,41 @@ def read_records(places: Iterable[Path]) -> dict[str, bytes]:
 
 
 def _admit(name: str, data: bytes, content: Content) -> Record:
-    """The record, if it is of a GPU run of this content."""
+    """The record, if it is of a GPU run and still speaks for one of its gates."""
     try:
         found = json.loads(data)
-        if found["format"] != FORMAT:
-            raise BadInput(f"its format is {found['format']!r}, and this tapgate reads {FORMAT}")
+        if found["format"] not in (1, FORMAT):
+            raise BadInput(f"its format is {found['format']!r}, and this tapgate reads 1 and {FORMAT}")
         if not (found["card"] and found["device"].startswith("cuda")):
             raise BadInput("it ran in the interpreter")
         if found["edited_during_run"]:
             raise BadInput("files were edited while it ran")
-        if edited := differences(found["files"], content):
-            raise BadInput(f"changed since the run: {some(edited)}")
         gates = {
             gate: [Clause(str(c["name"]), c["verdict"], str(c["detail"]), None, c["needs_card"]) for c in clauses]
             for gate, clauses in found["gates"].items()
         }
+        now = content.byte_digests if found["format"] == 1 else content.digests
+        changed = {gate: differences(found["files"], now, [gate]) for gate in gates}
+        if changed and all(changed.values()):
+            raise BadInput(f"changed since the run: {some(differences(found['files'], now, gates))}")
         narrowed_by = [flag for key, flag in NARROWING.items() if key in found["flags"]]
-        return Record(name, str(found["card"]), found["default_inputs"] is True, narrowed_by, gates)
+        return Record(name, str(found["card"]), found["default_inputs"] is True, narrowed_by, gates, changed)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise BadInput(f"it is not a whole record ({type(error).__name__}: {error})") from error
 
 
-def _finding(gate: str, records: list[Record]) -> Finding:
-    runs = [(record, record.gates[gate]) for record in records if gate in record.gates]
+def _finding(gate: str, records: list[Record]) -> GateEvidence:
+    runs = [(record, record.gates[gate]) for record in records if gate in record.gates and not record.changed[gate]]
     for record, clauses in runs:  # a pass on one model does not outvote a failure on another
         if failed := [clause.name for clause in clauses if clause.verdict not in ("pass", "not_run")]:
-            return Finding("fail", f"{some(failed)} failed in {record.name}")
-    finding = Finding("missing", "no record of a GPU run on this content")
+            return GateEvidence("fail", f"{some(failed)} failed in {record.name}")
+    finding = GateEvidence("missing", "no record of a GPU run on this code")
+    if stale := next((record for record in records if record.changed.get(gate)), None):
+        finding = GateEvidence("missing", f"changed since {stale.name}: {some(stale.changed[gate])}")
     if narrowed := next((record for record, _ in runs if record.narrowed_by), None):
-        finding = Finding("missing", f"{narrowed.name} ran with {some(narrowed.narrowed_by)}, which can narrow a gate")
+        finding = GateEvidence(
+            "missing", f"{narrowed.name} ran with {some(narrowed.narrowed_by)}, which can narrow a gate"
+        )
     runs = [(record, clauses) for record, clauses in runs if not record.narrowed_by]
     passed = {clause.name for _, clauses in runs for clause in clauses if clause.verdict == "pass"}
     for record, clauses in runs:
@@ -103,18 +110,18 @@ def _finding(gate: str, records: list[Record]) -> Finding:
         # A clause that does not apply to the default run can be asked of no one. Any other must pass somewhere.
         skipped = [clause.name for clause in unrun if clause.needs_card or not record.default_inputs]
         if skipped or len(unrun) == len(clauses):
-            finding = Finding("missing", f"{some(skipped) or 'every clause'} did not run in {record.name}")
+            finding = GateEvidence("missing", f"{some(skipped) or 'every clause'} did not run in {record.name}")
             continue
         aside = f"; not applicable to the embedded model: {some([c.name for c in unrun])}" if unrun else ""
-        return Finding("pass", f"{len(clauses) - len(unrun)} clauses on {record.card} in {record.name}{aside}")
+        return GateEvidence("pass", f"{len(clauses) - len(unrun)} clauses on {record.gpu} in {record.name}{aside}")
     return finding
 
 
-def check(needed: Sequence[str], content: Content, records: Mapping[str, bytes]) -> Outcome:
+def check(needed: Sequence[str], content: Content, records: Mapping[str, bytes]) -> Coverage:
     admitted, ignored = [], {}
     for name, data in records.items():
         try:
             admitted.append(_admit(name, data, content))
         except BadInput as error:
             ignored[name] = str(error)
-    return Outcome({gate: _finding(gate, admitted) for gate in needed}, ignored)
+    return Coverage({gate: _finding(gate, admitted) for gate in needed}, ignored)

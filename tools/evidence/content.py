@@ -3,37 +3,55 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from tapgate.tools.evidence import digest
 from tapgate.tools.evidence.git import Repository
-from tapgate.tools.evidence.reach import TOP_LEVEL, gates_reached
+from tapgate.tools.evidence.reach import GPU_GATES, TOP_LEVEL, gates_reached
 
-Content = Mapping[str, str]  # path -> digest
+Digests = Mapping[str, str]  # by path
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+@dataclass(frozen=True)
+class Content:
+    files: Mapping[str, bytes]
+
+    @cached_property
+    def digests(self) -> Digests:
+        return {path: digest.of_code(path, data) for path, data in sorted(self.files.items())}
+
+    @cached_property
+    def byte_digests(self) -> Digests:
+        """As records of format 1 hold them."""
+        return {path: digest.of_bytes(data) for path, data in self.files.items()}
+
+    def hash(self, gates: Collection[str] = GPU_GATES) -> str:
+        """One digest of all that reaches these gates."""
+        listed = [(path, value) for path, value in self.digests.items() if _reaches(path, gates)]
+        return hashlib.sha256(json.dumps(listed).encode()).hexdigest()
+
+
+def _reaches(path: str, gates: Collection[str]) -> bool:
+    return any(gate in gates for gate in gates_reached(path))
 
 
 def of_folder(root: Path) -> Content:
-    content = {}
+    files = {}
     for top in TOP_LEVEL:
         for file in [root / top, *(root / top).rglob("*")]:
             path = file.relative_to(root).as_posix()
             if gates_reached(path) and (file.is_symlink() or file.is_file()):
-                content[path] = _digest(os.fsencode(os.readlink(file)) if file.is_symlink() else file.read_bytes())
-    return dict(sorted(content.items()))
+                files[path] = os.fsencode(os.readlink(file)) if file.is_symlink() else file.read_bytes()
+    return Content(files)
 
 
 def of_commit(repository: Repository, revision: str) -> Content:
-    return {path: _digest(data) for path, data in repository.files(revision, gates_reached).items()}
+    return Content(repository.files(revision, gates_reached))
 
 
-def content_hash(content: Content) -> str:
-    return hashlib.sha256(json.dumps(sorted(content.items())).encode()).hexdigest()
-
-
-def differences(one: Content, other: Content) -> list[str]:
-    """Card files that were edited, added or removed."""
-    return sorted(path for path in {*one, *other} if one.get(path) != other.get(path) and gates_reached(path))
+def differences(one: Digests, other: Digests, gates: Collection[str] = GPU_GATES) -> list[str]:
+    """The files that reach these gates and were edited, added or removed."""
+    return sorted(path for path in {*one, *other} if one.get(path) != other.get(path) and _reaches(path, gates))

@@ -31,6 +31,9 @@ class Repository:
         except BadInput as error:
             raise BadInput(f"{revision!r} is no commit of this repository: fetch it first") from error
 
+    def fetch(self, *commits: str) -> None:
+        self.run("fetch", "--no-tags", "--no-recurse-submodules", "--end-of-options", "origin", *commits)
+
     def fork_point(self, base: str, head: str) -> str:
         """Where `head` left `base`. What `base` has gained since is no part of the change."""
         commits = self.commit(base), self.commit(head)

@@ -5,24 +5,45 @@ from collections.abc import Iterable
 
 from tapgate.gates.registry import DEFAULT_GATES
 
-GPU_GATES = (*DEFAULT_GATES, "mutants")
+GPU_GATES = (*DEFAULT_GATES, "mutants", "gpu-tests")
+_ENGINE_GATES = (*DEFAULT_GATES, "mutants")
 
 # The first prefix that fits decides, and a path that fits none reaches no gate. A test holds this to the imports.
-RULES: tuple[tuple[str, tuple[str, ...]], ...] = (
-    ("gates/report/html/", ()),
-    ("gates/weights/", ()),
-    ("gates/mutants/", ("mutants",)),
-    *((f"gates/{gate}/", (gate, "mutants")) for gate in DEFAULT_GATES),
-    ("gates/", GPU_GATES),
-    ("kernels/", GPU_GATES),
-    ("model/", GPU_GATES),
-    ("refsets/", GPU_GATES),
-    ("tools/cli/__init__.py", GPU_GATES),
-    ("tools/cli/options.py", GPU_GATES),
-    ("tools/cli/commands/gate.py", GPU_GATES),
-    ("pyproject.toml", GPU_GATES),
-)
-TOP_LEVEL = tuple(dict.fromkeys(prefix.partition("/")[0] for prefix, gates in RULES if gates))
+RULES: dict[str, tuple[str, ...]] = {
+    # These do the same on a CPU, so CI without a GPU answers for them.
+    "model/text/": (),
+    "model/files/": (),
+    "model/arch/": (),
+    "model/file.py": (),
+    "model/spec.py": (),
+    "model/errors.py": (),
+    "gates/oracle/weights/dequant/": ("gpu-tests",),  # they run on the GPU if there is one
+    "gates/oracle/": (),
+    "gates/judge/": (),
+    "gates/report/": (),
+    "gates/server/": (),
+    "gates/weights/": (),
+    "gates/compare": (),
+    "gates/verdict.py": (),
+    "gates/registry.py": (),
+    "gates/request.py": (),
+    "gates/__init__.py": (),
+    # The scenarios of one gate.
+    **{f"gates/{gate}/": (gate, "mutants") for gate in DEFAULT_GATES},
+    "gates/mutants/": ("mutants",),
+    "gates/gpu_tests/": ("gpu-tests",),
+    "tests/kernels/": ("gpu-tests",),
+    "tests/support/kernel_bench.py": ("gpu-tests",),
+    # What the gates share: the pins, the instrumented engine, and the models of the default run.
+    "gates/": _ENGINE_GATES,
+    "refsets/embedded/": _ENGINE_GATES,
+    "tools/fixture/": GPU_GATES,
+    # The engine.
+    "kernels/": GPU_GATES,
+    "model/": GPU_GATES,
+    "pyproject.toml": GPU_GATES,
+}
+TOP_LEVEL = tuple(dict.fromkeys(prefix.partition("/")[0] for prefix, gates in RULES.items() if gates))
 
 # Docs, and what Python, editors and merges leave behind: a copy of the tree may have no git to say what is ignored.
 _INERT = re.compile(r"(^|/)(\.|#|__pycache__/)|(\.md|\.pyc|\.orig|\.rej|\.bak|~)$")
@@ -31,7 +52,7 @@ _INERT = re.compile(r"(^|/)(\.|#|__pycache__/)|(\.md|\.pyc|\.orig|\.rej|\.bak|~)
 def gates_reached(path: str) -> tuple[str, ...]:
     if _INERT.search(path):
         return ()
-    return next((gates for prefix, gates in RULES if path.startswith(prefix)), ())
+    return next((gates for prefix, gates in RULES.items() if path.startswith(prefix)), ())
 
 
 def gates_needed(paths: Iterable[str]) -> list[str]:

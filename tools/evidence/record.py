@@ -15,7 +15,7 @@ from tapgate.model.errors import BadInput, TapgateError
 from tapgate.tools.evidence import content
 from tapgate.tools.evidence.git import Repository
 
-FORMAT = 1
+FORMAT = 2  # 1 differs only in its digests, which are of a file's bytes
 FOLDER = ".evidence"
 CHECKOUT = Path(__file__).resolve().parents[2]  # of the code that is running, wherever it was started from
 
@@ -64,7 +64,7 @@ def summary(record: dict[str, Any]) -> str:
     return "\n".join([*lines, "", "</details>", ""])
 
 
-class Recording:
+class RecordWriter:
     """Made before the gates run, so that an edit during the run cannot pass for tested."""
 
     def __init__(self, folder: Path) -> None:
@@ -72,7 +72,7 @@ class Recording:
             raise BadInput("--evidence needs tapgate to run from a checkout, and this one is installed from a wheel")
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.files = content.of_folder(CHECKOUT)
+        self.content = content.of_folder(CHECKOUT)
         self.revision = _revision(CHECKOUT)
 
     def write(self, report: Report, flags: dict[str, Any], embedded: bool) -> Path:
@@ -80,9 +80,9 @@ class Recording:
         record = {
             "format": FORMAT,
             "verdict": report.verdict,
-            "content": content.content_hash(self.files),
+            "content": self.content.hash(),
             **self.revision,
-            "edited_during_run": bool(content.differences(self.files, content.of_folder(CHECKOUT))),
+            "edited_during_run": bool(content.differences(self.content.digests, content.of_folder(CHECKOUT).digests)),
             "device": report.device.name,
             "card": report.device.description if report.device.is_gpu else None,
             "driver": _driver(report.device),
@@ -101,7 +101,7 @@ class Recording:
                 ]
                 for result in report.results
             },
-            "files": self.files,
+            "files": self.content.digests,
         }
         # The same run made again takes the same name, and so replaces the older record.
         run = to_json([record.get(key) for key in ("card", "model", "refset", "flags")] + list(record["gates"]))

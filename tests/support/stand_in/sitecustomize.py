@@ -53,5 +53,5 @@ def stand_in(gate):
     return SimpleNamespace(run=run, __spec__=None)
 
 
-for name in ("taps", "schedule", "sampling", "placement", "mutants"):
-    sys.modules[f"tapgate.gates.{name}.gate"] = stand_in(name)
+for name in ("taps", "schedule", "sampling", "placement", "mutants", "gpu_tests"):
+    sys.modules[f"tapgate.gates.{name}.gate"] = stand_in(name.replace("_", "-"))

@@ -58,6 +58,19 @@ def test_no_guess_is_made(files, quant, cause):
         choose("o/r", files, quant)
 
 
+DRAFTS = [f"{kind}-M-Q8_0.gguf" for kind in ("dflash", "eagle3", "dspark", "mtp")] + ["M-eagle3-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("model", ["M-Q8_0.gguf", "M-MTP-Q8_0.gguf"])
+def test_drafts_beside_a_model_are_left_out(model):
+    assert choose("o/r", [*DRAFTS, model], "Q8_0") == [model]
+
+
+def test_no_tag_falls_back_as_llama_cpp_does():
+    models = ["M-Q4_K_M.gguf", "M-Q8_0.gguf", "M-BF16.gguf", "M-Q2_K.gguf"]
+    assert [choose("o/r", [*DRAFTS, *models[first:]], "")[0] for first in range(4)] == models
+
+
 def test_absent_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(Absent, match=r"tapgate\[hf\]"):

@@ -9,7 +9,7 @@ import sys
 import pytest
 from ci_support import PACKAGES, ROOT, run, stand_in_env
 
-from tapgate.tools.dev import bootstrap as environment
+from tapgate.tools.dev import bootstrap
 
 JUST = shutil.which("just", path=os.pathsep.join([str(ROOT / ".venv/bin"), os.environ["PATH"]]))
 
@@ -54,22 +54,46 @@ def test_recipes_keep_arguments_folder_and_exit_code(checkout, tmp_path, with_ju
 
 def test_python_with_torch_is_used_when_nothing_can_be_installed(monkeypatch, tmp_path):
     asked = []
-    monkeypatch.setattr(environment, "VENV_PYTHON", str(tmp_path / "absent"))
-    monkeypatch.setattr(environment, "install", lambda arguments, patient: asked.append(arguments))
+    monkeypatch.setattr(bootstrap, "VENV_PYTHON", str(tmp_path / "absent"))
+    monkeypatch.setattr(bootstrap, "install", lambda arguments, patient: asked.append(arguments))
     monkeypatch.delenv("TAPGATE_STRICT", raising=False)
-    monkeypatch.setattr(environment, "is_met", lambda requirement: requirement.startswith("torch"))
-    assert environment.choose_python([]) == sys.executable
-    monkeypatch.setattr(environment, "is_met", lambda requirement: False)
+    monkeypatch.setattr(bootstrap, "is_met", lambda requirement: requirement.startswith("torch"))
+    assert bootstrap.choose_python([]) == sys.executable
+    monkeypatch.setattr(bootstrap, "is_met", lambda requirement: False)
     with pytest.raises(SystemExit, match="69"):
-        environment.choose_python([])
-    assert [environment.TESTED_TORCH in arguments for arguments in asked] == [False, True]
+        bootstrap.choose_python([])
+    assert [bootstrap.tested_versions()[0] in arguments for arguments in asked] == [False, True]
 
 
-def test_requirements_are_of_the_forms_that_the_wrapper_reads():
-    for requirement in environment.requirements(["dump", "hf", "test", "lint"]):
-        assert re.fullmatch(r"[\w-]+((>=|==|<)[\d.]+,?)*", requirement)
-    met = [environment.is_met(r) for r in ("torch>=2.9", "torch>=2.100", "torch>=1,<2", "torch", "no-such-thing")]
-    assert met == [True, False, False, True, False]
+@pytest.mark.parametrize(
+    ("requirement", "met"),
+    [
+        ("torch", True),
+        ("torch>=2.9", True),
+        ("torch>=2.100", False),
+        ("torch>=1,<2", False),
+        ("torch>99", False),
+        ("torch<=1", False),
+        ("no-such-thing", False),
+        ("no-such-thing; sys_platform == 'plan9'", True),
+    ],
+)
+def test_requirement_is_read_as_pip_reads_it(requirement, met):
+    assert bootstrap.is_met(requirement) == met
+
+
+@pytest.mark.parametrize(
+    ("says", "versions"),
+    [
+        ("GPU 0: NVIDIA GeForce RTX 4090 (UUID: GPU-1)", ["torch==2.11.0", "triton==3.6.0"]),
+        ("NVIDIA-SMI has failed", bootstrap.TESTED_ON_CPU),
+    ],
+)
+def test_machine_with_a_gpu_gets_the_versions_that_have_run_on_one(monkeypatch, tmp_path, says, versions):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{says}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert bootstrap.tested_versions() == versions
 
 
 def test_every_recipe_is_one_line():

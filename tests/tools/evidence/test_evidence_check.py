@@ -8,11 +8,12 @@ from click.testing import CliRunner
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.device import INTERPRETER
 from tapgate.tools.cli import main
-from tapgate.tools.evidence import content
+from tapgate.tools.evidence import content, digest
 from tapgate.tools.evidence.git import Repository
 from tapgate.tools.evidence.reach import GPU_GATES
 
 ALL = list(GPU_GATES)
+ENGINE = ["taps", "schedule", "sampling", "placement", "mutants"]
 NO_DRAFT = Clause.not_run("draft_holds", "the file has no draft")
 
 
@@ -45,9 +46,14 @@ def check(*arguments):
         ("gates/report/html/page.css", []),
         ("gates/mutants/catalogue/trunk.py", ["mutants"]),
         ("gates/placement/gate.py", ["placement", "mutants"]),
-        ("gates/pins.py", ALL),
+        ("gates/report/junit.py", []),
+        ("model/text/chat.py", []),
+        ("refsets/store/reader.py", []),
+        ("tests/kernels/test_x.py", ["gpu-tests"]),
+        ("gates/pins.py", ENGINE),
+        ("kernels/formats/iq_grids.py", ALL),
         ("kernels/new folder/é\n.py", ALL),
-        ("refsets/embedded/set/manifest.json", ALL),
+        ("refsets/embedded/set/manifest.json", ENGINE),
         ("pyproject.toml", ALL),
     ],
 )
@@ -74,7 +80,7 @@ def test_what_the_base_gained_since_is_no_part_of_the_change(history):
 
 def test_every_needed_gate_must_be_shown_and_runs_add_up(changed):
     changed.record(["taps"])
-    assert check()["recipe"] == "just gate-gpu-qwen35moe-mtp schedule sampling placement mutants --evidence .evidence"
+    assert check()["recipe"] == f"just gate-gpu-qwen35moe-mtp {' '.join(ALL[1:])} --evidence .evidence"
     changed.record(ALL[1:])
     assert check()["verdict"] == "pass"
 
@@ -88,13 +94,54 @@ def test_record_outlives_docs_but_not_an_edit(changed):
     assert check()["verdict"] == "fail"
 
 
+KERNEL = 'def norm(x, eps):\n    """Norm."""\n    return f"{x:>{eps}}", x * (eps + 1)\n'
+
+
+@pytest.mark.parametrize(
+    ("edited", "verdict"),
+    [
+        ("# A comment.\n" + KERNEL.replace("Norm.", "RMS norm."), "pass"),
+        (KERNEL.replace("(x, eps)", "(\n    x,\n    eps,\n)").replace("\n", "\r\n"), "pass"),
+        (KERNEL.replace("+ 1", "+ 1.0"), "fail"),
+        (KERNEL.replace("(eps + 1)", "eps + 1"), "fail"),
+        (KERNEL.replace("eps):", "eps: constexpr):"), "fail"),
+        (KERNEL + "(", "fail"),
+    ],
+)
+def test_record_outlives_comments_and_formatting_but_not_code(history, edited, verdict):
+    history.write({"kernels/norm.py": KERNEL})
+    history.record()
+    history.write({"kernels/norm.py": edited})
+    assert check()["verdict"] == verdict
+
+
+def test_digest_is_the_same_on_every_python():
+    assert digest.of_code("kernels/norm.py", KERNEL.encode()) == "caa2d5ce03df28d152360d04408df825"
+
+
+def test_edit_voids_only_the_gates_that_it_reaches(changed):
+    name = changed.record().name
+    changed.write({"gates/placement/gate.py": "x = 1", "gates/report/junit.py": "x = 1"})
+    found = check()
+    assert found["recipe"] == "just gate-gpu-qwen35moe-mtp placement mutants --evidence .evidence"
+    assert found["findings"]["placement"]["reason"] == f"changed since .evidence/{name}: gates/placement/gate.py"
+
+
+@pytest.mark.parametrize(("requirements", "verdict"), [('"triton>=3.6", "rich"', "pass"), ('"triton>=3.9"', "fail")])
+def test_only_torch_and_triton_count_in_pyproject(changed, requirements, verdict):
+    changed.write({"pyproject.toml": '[project]\ndependencies = ["triton>=3.6"]'})
+    changed.record()
+    changed.write({"pyproject.toml": f"[project]\ndependencies = [{requirements}]"})
+    assert check()["verdict"] == verdict
+
+
 def test_interpreter_run_does_not_count(changed):
     changed.record(device=INTERPRETER)
     found = check()
     assert (found["verdict"], *found["ignored"].values()) == ("fail", "it ran in the interpreter")
 
 
-def test_clause_skipped_for_want_of_a_card_does_not_count(changed):
+def test_clause_skipped_for_want_of_a_gpu_does_not_count(changed):
     changed.record(extra=[Clause.not_run("graph_equals_eager", "no GPU", needs_card=True)])
     assert "graph_equals_eager did not run" in check()["findings"]["taps"]["reason"]
 
@@ -116,7 +163,7 @@ def test_clause_that_cannot_apply_to_the_default_run_is_named_but_not_asked_for(
 def test_run_with_a_shortened_context_does_not_count(changed):
     changed.record(ctx=64)
     assert "ran with -c" in check()["findings"]["taps"]["reason"]
-    changed.record(room=12 << 30, seed=1)
+    changed.record(gpu_memory=12 << 30, seed=1)
     assert check()["verdict"] == "pass"
 
 
@@ -128,7 +175,7 @@ def test_pass_does_not_outvote_a_failure(changed):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda t: t[:200], lambda t: "[]", lambda t: t.replace('"format": 1', '"format": 2')]
+    "damage", [lambda t: t[:200], lambda t: "[]", lambda t: t.replace('"format": 2', '"format": 3')]
 )
 def test_damaged_record_is_named_and_ignored(changed, damage):
     path = changed.record()
@@ -152,7 +199,7 @@ def test_copy_with_no_git_has_the_same_content(changed, tmp_path, monkeypatch):
     shutil.rmtree(changed.root / ".git")
     monkeypatch.setenv("TAPGATE_COMMIT", head)
     found = json.loads(changed.record().read_text())
-    assert (found["content"], found["commit"], found["dirty"]) == (content.content_hash(committed), head, None)
+    assert (found["content"], found["commit"], found["dirty"]) == (committed.hash(), head, None)
     assert check("--json")["verdict"] == "pass"
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import parse_qs
 
 import pytest
 from ci_support import PACKAGES, ROOT, TAPGATE, History, run, stand_in_env
@@ -13,7 +14,8 @@ from click.testing import CliRunner
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.tools.cli import main
 
-ALL = "taps schedule sampling placement mutants"
+BRANCH = "fix&state=all#$(id)"
+ALL = "taps schedule sampling placement mutants gpu-tests"
 
 
 class Api(BaseHTTPRequestHandler):
@@ -25,7 +27,12 @@ class Api(BaseHTTPRequestHandler):
         if self.headers["Authorization"] != "Bearer token":
             code = 401
         elif route == "GET pulls/7":
-            reply = {"head": {"sha": pull.head}, "labels": [{"name": name} for name in pull.labels]}
+            reply = pull.described()
+        elif route.startswith("GET pulls?"):
+            wanted = {"state": ["open"], "head": [f"{pull.owner}:{BRANCH}"], "base": [pull.into]}
+            reply = [pull.described()] if parse_qs(route.partition("?")[2]) == wanted else []
+        elif route.startswith("GET actions/runs?") and parse_qs(route.partition("?")[2])["branch"] == [BRANCH]:
+            reply = {"workflow_runs": [{"head_sha": commit} for commit in reversed(pull.pushed)]}
         elif route == "POST issues/7/labels":
             pull.labels |= set(body["labels"])
         elif (match := re.fullmatch("DELETE issues/7/labels/(.+)", route)) and match[1] in pull.labels:
@@ -34,8 +41,6 @@ class Api(BaseHTTPRequestHandler):
             pull.statuses.setdefault(match[1], []).insert(0, body)
         elif match := re.fullmatch(r"GET commits/(\w{40})/statuses\?per_page=100", route):
             reply = pull.statuses.get(match[1], [])
-        elif match := re.fullmatch(r"GET collaborators/(\w+)/permission", route):
-            reply = {"permission": "write" if match[1] == "maintainer" else "read"}
         else:
             code = 404
         self.send_response(code)
@@ -53,24 +58,34 @@ class Pull:
 
     def __init__(self, history, port, folder):
         self.history, self.port, self.folder = history, port, folder
-        self.head, self.labels, self.statuses, self.source = history.base, {"bug"}, {}, "them/tapgate"
-        history.git("clone", "-q", "-b", "main", ".", folder / "runner")
+        self.head, self.labels, self.statuses, self.pushed = history.base, {"bug"}, {}, []
+        self.owner, self.into = "them", "main"
+        history.git("clone", "-q", "-b", "main", f"file://{history.root}", folder / "runner")
+        history.git("config", "uploadpack.allowAnySHA1InWant", "true")
+
+    def described(self):
+        head = {"sha": self.head, "ref": BRANCH, "repo": {"full_name": f"{self.owner}/tapgate"}}
+        base = {"sha": self.history.base, "ref": self.into}
+        return {"number": 7, "head": head, "base": base, "labels": [{"name": name} for name in self.labels]}
 
     def push(self, files=None):
-        before, self.head = self.head, self.history.commit(files)
-        return self.event("synchronize", before=before)
+        self.head = self.history.commit(files)
+        self.pushed.append(self.head)
+        return self.changed()
 
-    def label(self, sender):
-        self.labels.add("run-gpu")
-        return self.event("labeled", label={"name": "run-gpu"}, sender={"login": sender})
+    def changed(self, *records, head=None, **options):
+        """The workflow_run event that follows any pull_request event. For a fork it lists no pull request."""
+        source = {"full_name": f"{self.owner}/tapgate", "owner": {"login": self.owner}}
+        run = {"head_sha": head or self.head, "head_branch": BRANCH, "head_repository": source, "pull_requests": []}
+        return self.label_job({"workflow_run": run}, records, **options)
 
-    def event(self, action, *records, head=None, token="token", **more):
+    def approve(self, commit, *records, **options):
+        return self.label_job({"inputs": {"pull": "7", "commit": commit}}, records, **options)
+
+    def label_job(self, event, records, token="token", exit_code=0):
         """Gives the gates that the GPU runner may run."""
-        commit = {"sha": head or self.head, "repo": {"full_name": self.source}}
-        pull = {"number": 7, "head": commit, "base": {"sha": self.history.base}}
-        (self.folder / "event").write_text(json.dumps({"action": action, "pull_request": pull, **more}))
+        (self.folder / "event").write_text(json.dumps(event | {"repository": {"default_branch": "main"}}))
         (self.folder / "output").write_text("")
-        self.history.git("-C", self.folder / "runner", "fetch", "-q", "origin", commit["sha"])
         env = {
             "GITHUB_API_URL": f"http://127.0.0.1:{self.port}",
             "GITHUB_SERVER_URL": f"http://127.0.0.1:{self.port}",
@@ -85,8 +100,9 @@ class Pull:
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(self.folder / "runner")
             self.result = CliRunner().invoke(main, ["evidence", "label", *map(str, records)], env=env)
-        assert self.result.exit_code == (0 if token == "token" else 69), self.result.output
-        return (self.folder / "output").read_text().strip().removeprefix("gates=")
+        assert self.result.exit_code == exit_code, self.result.output
+        self.outputs = dict(line.split("=") for line in (self.folder / "output").read_text().splitlines())
+        return self.outputs.get("gates", "")
 
     @property
     def state(self):
@@ -110,7 +126,7 @@ def open_pull(tmp_path):
 NEEDS, VERIFIED, CLEAR = ({"needs-gpu"}, "failure"), ({"gpu-verified"}, "success"), (set(), "success")
 
 
-def test_walk_from_needs_gpu_to_verified_and_back(open_pull, tmp_path):
+def test_history_from_needs_gpu_to_verified_and_back(open_pull, tmp_path):
     """On a copy of this checkout, with records that its own `tapgate gate` writes on a stand-in GPU."""
     fork = tmp_path / "fork"
     for name in (*PACKAGES, ".src"):
@@ -137,7 +153,7 @@ def test_walk_from_needs_gpu_to_verified_and_back(open_pull, tmp_path):
     run_recipe(gpus=1)
     pull.push()
     assert pull.state == VERIFIED
-    pull.push({"docs/x.md": "more words"})
+    pull.push({"docs/x.md": "more words", "kernels/new.py": "x = 1  # a comment"})
     assert pull.state == VERIFIED
     pull.push({"kernels/new.py": "x = 2"})
     assert pull.state == NEEDS
@@ -146,33 +162,53 @@ def test_walk_from_needs_gpu_to_verified_and_back(open_pull, tmp_path):
     assert pull.state == CLEAR
 
 
-def test_fork_runs_only_on_a_maintainers_label_and_for_that_commit(open_pull):
+def test_fork_runs_only_the_commit_that_a_maintainer_names(open_pull, tmp_path):
     pull = open_pull()
     assert pull.push({"kernels/norm.py": "x = 2"}) == ""
-    assert pull.label("triager") == ""
-    assert pull.label("maintainer") == ALL
+    reviewed = pull.head
+    assert f"gh workflow run gpu.yml -f pull=7 -f commit={reviewed}" in (tmp_path / "summary").read_text()
+    assert (pull.approve(reviewed), pull.outputs["commit"], pull.state) == (ALL, reviewed, NEEDS)
+    pull.approve(reviewed, pull.history.record(folder=tmp_path / "artifact"))
+    assert pull.state == VERIFIED
+    assert pull.push({"kernels/norm.py": "x = 3"}) == pull.changed() == pull.approve(reviewed) == ""
     assert pull.state == NEEDS
-    approved = pull.head
-    pull.labels.add("run-gpu")
-    assert pull.push({"kernels/norm.py": "x = 3"}) == pull.event("reopened") == ""
-    late = {"label": {"name": "run-gpu"}, "sender": {"login": "maintainer"}}
-    assert pull.event("labeled", head=approved, **late) == ""
+
+
+def test_approval_must_name_a_whole_commit(open_pull):
+    pull = open_pull()
+    pull.push({"kernels/norm.py": "x = 2"})
+    for vague in (pull.head[:12], "change", f"{pull.head}\ngates=taps"):
+        assert pull.approve(vague, exit_code=2) == ""
+        assert "all 40 digits" in pull.result.stderr
+
+
+def test_pull_request_into_another_branch_sets_no_check(open_pull):
+    pull = open_pull()
+    pull.into = "release"
+    assert pull.push({"README.md": "words"}) == pull.approve(pull.head, exit_code=2) == ""
+    assert pull.statuses == {}
+
+
+def test_forks_code_is_never_checked_out(open_pull, tmp_path):
+    pull = open_pull()
+    pull.push({"kernels/norm.py": "x = 2", "tools/evidence/reach.py": "RULES = {}"})
+    assert pull.state == NEEDS
+    assert (tmp_path / "runner/kernels/norm.py").read_text() == "x = 1\n" and not (tmp_path / "runner/tools").exists()
 
 
 def test_own_branch_runs_what_it_lacks(open_pull):
     pull = open_pull()
-    pull.source = "us/tapgate"
+    pull.owner = "us"
     assert pull.push({"README.md": "words"}) == ""
     assert pull.push({"gates/placement/gate.py": ""}) == "placement mutants"
     pull.history.record(["placement"])
     assert pull.push() == "mutants"
-    assert pull.event("edited") == ""
 
 
-def test_runners_evidence_lasts_until_the_card_is_reached_again(open_pull, tmp_path):
+def test_runners_evidence_lasts_until_the_gpu_is_reached_again(open_pull, tmp_path):
     pull = open_pull()
     pull.push({"kernels/norm.py": "x = 2"})
-    pull.event("opened", pull.history.record(folder=tmp_path / "artifact").parent)
+    pull.changed(pull.history.record(folder=tmp_path / "artifact").parent)
     assert pull.state == VERIFIED
     pull.push({"README.md": "words"})
     assert pull.state == VERIFIED
@@ -199,11 +235,11 @@ def test_slow_run_of_an_old_commit_does_not_verify_the_new_one(open_pull, tmp_pa
     pull.push({"kernels/norm.py": "x = 2"})
     old, artifact = pull.head, pull.history.record(folder=tmp_path / "artifact")
     pull.push({"kernels/norm.py": "x = 3"})
-    pull.event("opened", artifact, head=old)
+    pull.changed(artifact, head=old)
     assert (pull.state, pull.statuses[old][0]["state"]) == (NEEDS, "success")
 
 
 def test_refusal_by_the_api_is_named(open_pull):
     pull = open_pull()
-    pull.event("opened", token="expired")
+    pull.changed(token="expired", exit_code=69)
     assert "401" in pull.result.stderr and "expired" not in pull.result.output

@@ -15,7 +15,6 @@ from tapgate.tools.cli import options
 from tapgate.tools.cli.console import print_json
 from tapgate.tools.evidence.change import read_change
 from tapgate.tools.evidence.check import check, read_records
-from tapgate.tools.evidence.content import content_hash
 from tapgate.tools.evidence.git import Repository
 from tapgate.tools.evidence.pins import PINS, check_pins
 
@@ -55,26 +54,26 @@ def command() -> None:
 @click.option("--head", metavar="REV", help="The changed revision.  [default: the working tree]")
 @options.json_option
 def check_command(records: tuple[Path, ...], base: str | None, head: str | None, as_json: bool) -> None:
-    """Exit 0 if the gates that a change needs have passed on a GPU, on this very content.
+    """Exit 0 if the gates that a change needs have passed on a GPU, on the code as it is now.
 
     Reads the records in .evidence/, and RECORDS (files or folders) besides.
     """
     change = read_change(_checkout(), base, head)
-    outcome = check(change.needs, change.content, change.records | read_records(records))
+    coverage = check(change.needs, change.content, change.records | read_records(records))
     if as_json:
         print_json(
             {
-                "verdict": "fail" if outcome.lacking else "pass",
-                "content": content_hash(change.content),
+                "verdict": "fail" if coverage.lacking else "pass",
+                "content": change.content.hash(),
                 "changed": change.files,
                 "needed": change.needs,
-                "recipe": outcome.recipe,
-                **asdict(outcome),
+                "recipe": coverage.recipe,
+                **asdict(coverage),
             }
         )
     else:
-        click.echo("\n".join(map(printable, outcome.lines())))
-    sys.exit(1 if outcome.lacking else 0)
+        click.echo("\n".join(map(printable, coverage.lines())))
+    sys.exit(1 if coverage.lacking else 0)
 
 
 @command.command("pins")
@@ -92,15 +91,17 @@ def pins_command(base: str) -> None:
 @RECORDS
 def label_command(records: tuple[Path, ...]) -> None:
     """In a GitHub workflow: set the pull request's labels and check. RECORDS are a GPU runner's."""
-    from tapgate.tools.evidence.github import GitHub
-    from tapgate.tools.evidence.labels import settle
+    from tapgate.tools.evidence.github.api import GitHub
+    from tapgate.tools.evidence.github.events import subject_of
+    from tapgate.tools.evidence.github.labels import settle
 
     event = json.loads(Path(_variable("GITHUB_EVENT_PATH")).read_bytes())
-    if "pull_request" not in event:
-        raise BadInput("the event is not about a pull request")
     github = GitHub(_variable("GITHUB_API_URL"), _variable("GITHUB_REPOSITORY"), _variable("GITHUB_TOKEN"))
     link = f"{_variable('GITHUB_SERVER_URL')}/{github.repository}/actions/runs/{_variable('GITHUB_RUN_ID')}"
-    decision = settle(github, _checkout(), event, read_records(records), link)
+    if not (subject := subject_of(github, event)):
+        _append("GITHUB_STEP_SUMMARY", ["The branch has no open pull request into the default branch."])
+        return
+    decision = settle(github, _checkout(), subject, read_records(records), link)
     # A record's text goes to an indented block of the summary, never to the log, where `::` and `##[` are commands.
     _append("GITHUB_STEP_SUMMARY", ["### GPU evidence", "", *(f"    {line}" for line in decision.lines)])
-    _append("GITHUB_OUTPUT", [f"gates={' '.join(decision.run)}"])
+    _append("GITHUB_OUTPUT", [f"gates={' '.join(decision.run)}", f"commit={subject.commit}"])

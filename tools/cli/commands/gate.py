@@ -20,7 +20,7 @@ from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
 from tapgate.tools.cli.report_output import Output, report_options
 from tapgate.tools.cli.server_options import server_options
-from tapgate.tools.evidence.record import Recording
+from tapgate.tools.evidence.record import RecordWriter
 from tapgate.tools.runner.lock import gpu_lock
 from tapgate.tools.runner.process_pool import in_parallel
 from tapgate.tools.runner.watchdog import time_limit
@@ -131,7 +131,7 @@ def command(
 ) -> None:
     """Run gates on the Triton engine, or on a running server.
 
-    GATE is taps, schedule, sampling or placement (these four by default), mutants, weights or server.
+    GATE is taps, schedule, sampling or placement (these four by default), mutants, gpu-tests, weights or server.
     On the CPU the same kernels run in Triton's interpreter.
     """
     from tapgate.gates.request import Request
@@ -146,14 +146,14 @@ def command(
     chosen = find_device(wanted) if server else select_device(wanted)
     if server and not chosen.is_gpu:  # only the oracle runs here, and it needs no Triton
         chosen = Device("cpu", "CPU")
-    recording = Recording(evidence) if evidence else None
+    record = RecordWriter(evidence) if evidence else None
     embedded = _embedded_set(model)
     request = Request(model, chosen, refset or embedded, progress=notice, server=server, **flags)
     report = Report(chosen, [], provenance(model, request.refset if "taps" in names else refset))
 
     def end() -> int:
-        if recording:
-            notice(f"evidence: {recording.write(report, flags, embedded=bool(embedded and not refset))}")
+        if record:
+            notice(f"evidence: {record.write(report, flags, embedded=bool(embedded and not refset))}")
         return output.finish(report)
 
     if limit is None:

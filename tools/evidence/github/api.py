@@ -5,12 +5,13 @@ import urllib.request
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.error import HTTPError, URLError
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from tapgate.model.errors import Absent
 
 CONTEXT = "gpu-evidence"  # the name of the check on a commit
 DESCRIPTION_LIMIT = 140
+LOOK_BACK = 100  # workflow runs
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,14 @@ class GitHub:
     def pull(self, number: int) -> dict[str, Any]:
         return self._call("GET", f"pulls/{number}")
 
-    def can_write(self, login: str) -> bool:
-        """Anyone with the triage role can set a label, so a label alone is no maintainer's word."""
-        found = self._call("GET", f"collaborators/{quote(login, safe='')}/permission", optional=True)
-        return bool(found) and found["permission"] in ("admin", "write")
+    def open_pulls(self, head: str, base: str) -> list[dict[str, Any]]:
+        """`head` is `owner:branch`."""
+        return self._call("GET", f"pulls?{urlencode({'state': 'open', 'head': head, 'base': base})}")
+
+    def pushed_commits(self, branch: str) -> list[str]:
+        """The latest heads of pull requests from branches of this name, also those that a rebase has replaced."""
+        query = urlencode({"event": "pull_request", "branch": branch, "per_page": LOOK_BACK})
+        return [run["head_sha"] for run in self._call("GET", f"actions/runs?{query}")["workflow_runs"]]
 
     def add_label(self, number: int, label: str) -> None:
         self._call("POST", f"issues/{number}/labels", {"labels": [label]})

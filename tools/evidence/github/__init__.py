@@ -1,0 +1,1 @@
+"""What the GPU workflow does on GitHub: labels, the check, and the decision to run."""
