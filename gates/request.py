@@ -24,8 +24,8 @@ class Request:
     ctx: int | None = None
     parallel: int | None = None
     depth: int | None = None
-    room: int | None = None
-    host_room: int | None = None
+    gpu_memory: int | None = None
+    host_memory: int | None = None
     n_cpu_moe: int | None = None
     seed: int = 0
     progress: Callable[[str], None] = _silent

@@ -102,7 +102,7 @@ class RunCache:
         except UnderFloor as refusal:
             return floors.judged(name, 1, "refused", [str(refusal)])
         try:
-            own = MemoryBudget(request.room, request.host_room, placed.setup.n_cpu_moe)
+            own = MemoryBudget(request.gpu_memory, request.host_memory, placed.setup.n_cpu_moe)
             placement.place(request.model, placed.setup, own, request.device)
         except BadInput as refusal:
             reason = f"this machine has too little memory: {str(refusal).partition('. What')[0]}"

@@ -133,7 +133,7 @@ def _load(request: Request, courses: Sequence[Course], notices: list[str]) -> En
 
 def _judge_for(request: Request) -> Judge:
     """The oracle runs on the GPU unless the room is too small for it."""
-    fits = request.room is None or request.room >= Judge.GPU_BYTES
+    fits = request.gpu_memory is None or request.gpu_memory >= Judge.GPU_BYTES
     titles = {f"judging layer {layer}" for layer in range(8, request.model.spec.layers, 8)}
 
     def progress(line: str) -> None:

@@ -40,7 +40,7 @@ class MemoryBudget:
 
     @staticmethod
     def of(flags: Any) -> "MemoryBudget":
-        return MemoryBudget(flags.room, flags.host_room, flags.n_cpu_moe)
+        return MemoryBudget(flags.gpu_memory, flags.host_memory, flags.n_cpu_moe)
 
 
 @dataclass(frozen=True)

@@ -76,12 +76,16 @@ mtp_option = click.option("--mtp", "depth", type=click.IntRange(0, MAX_DEPTH), h
 
 _PLACEMENT = (
     click.option(
-        "--gpu-memory", "--room", "room", type=Size(), help="GPU memory to use, such as 16G.  [default: what is free]"
+        "--gpu-memory",
+        "--room",
+        "gpu_memory",
+        type=Size(),
+        help="GPU memory to use, such as 16G.  [default: what is free]",
     ),
     click.option(
         "--host-memory",
-        "--host-room",
-        "host_room",
+        "--host-gpu_memory",
+        "host_memory",
         type=Size(),
         help="Host memory to use.  [default: what is available]",
     ),
@@ -90,7 +94,7 @@ _PLACEMENT = (
 
 
 def placement_options(command: Command) -> Command:
-    """Gives `room`, `host_room` and `n_cpu_moe`, each `int | None`."""
+    """Gives `gpu_memory`, `host_memory` and `n_cpu_moe`, each `int | None`."""
     for option in reversed(_PLACEMENT):
         command = option(command)
     return command

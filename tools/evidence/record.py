@@ -17,6 +17,7 @@ from tapgate.tools.evidence.git import Repository
 
 FORMAT = 2  # 1 differs only in its digests, which are of a file's bytes
 FOLDER = ".evidence"
+_FLAG_KEYS = {"gpu_memory": "room", "host_memory": "host_room"}  # their released keys
 CHECKOUT = Path(__file__).resolve().parents[2]  # of the code that is running, wherever it was started from
 
 
@@ -87,7 +88,7 @@ class RecordWriter:
             "card": report.device.description if report.device.is_gpu else None,
             "driver": _driver(report.device),
             **report.provenance,
-            "flags": flags,
+            "flags": {_FLAG_KEYS.get(flag, flag): value for flag, value in flags.items()},
             "default_inputs": embedded and not flags,
             "gates": {
                 result.gate: [

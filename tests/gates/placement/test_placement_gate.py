@@ -51,12 +51,12 @@ def test_a_dense_file_without_a_draft_passes_at_one_position(tmp_path, device):
 
 def test_a_budget_under_the_floor_is_refused(asked):
     with pytest.raises(UnderFloor):
-        gate.run(replace(asked, room=MIB))
+        gate.run(replace(asked, gpu_memory=MIB))
 
 
 def test_a_run_that_the_machine_cannot_hold_is_not_run(asked):
     interval = gpu_interval(asked.model, gate.run_setup(asked))
-    clause = gate.RunCache(replace(asked, host_room=0)).one_slot_runs("runs", interval, interval.low)
+    clause = gate.RunCache(replace(asked, host_memory=0)).one_slot_runs("runs", interval, interval.low)
     assert clause.verdict == "not_run" and "host floor" in clause.detail
 
 

@@ -47,7 +47,7 @@ def stand_in(gate):
         if action == "raise":
             raise RuntimeError(argument)
         failure = Failure("z-0 step 1 row 2: error 1, band 0.1", "z-0", 1, 2, 1.0, 0.1) if action == "fail" else None
-        flags = f"ctx {request.ctx} room {request.room} depth {request.depth} set {bool(request.refset)}"
+        flags = f"ctx {request.ctx} room {request.gpu_memory} depth {request.depth} set {bool(request.refset)}"
         return GateResult(gate, [Clause.judged(f"{gate}_holds", 1, flags, failure)])
 
     return SimpleNamespace(run=run, __spec__=None)

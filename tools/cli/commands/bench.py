@@ -149,7 +149,7 @@ def _measure(
     from tapgate.tools.bench.type_rates import type_rates
 
     budget, llama = (
-        MemoryBudget(flags["room"], flags["host_room"], flags["n_cpu_moe"]),
+        MemoryBudget(flags["gpu_memory"], flags["host_memory"], flags["n_cpu_moe"]),
         _llama(model, device, work, flags),
     )
     engines = {} if flags["types"] else suite.place_engines(model, work, budget, device)

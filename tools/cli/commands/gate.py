@@ -45,7 +45,7 @@ def _embedded_set(model: "ModelFile") -> Path | None:
 def _may_run_in_parallel(request: "Request", limit: int) -> bool:
     """The interpreter uses one core, so there the gates run in parallel, unless time or memory is tight."""
     small = sum(tensor.nbytes for tensor in request.model.tensors.values()) <= PARALLEL_BYTES
-    return small and not request.device.is_gpu and not limit and request.host_room is None
+    return small and not request.device.is_gpu and not limit and request.host_memory is None
 
 
 def _sendable_job(request: "Request") -> Callable[[str], GateResult]:
@@ -68,7 +68,7 @@ def _run(names: list[str], request: "Request", limit: int, report: Report, outpu
         end()
 
     def run(name: str) -> GateResult:
-        with time_limit(limit, functools.partial(give_up, name)), memory_cap(request.room, request.device):
+        with time_limit(limit, functools.partial(give_up, name)), memory_cap(request.gpu_memory, request.device):
             return run_gate(name, request)
 
     if len(names) > 1 and _may_run_in_parallel(request, limit):

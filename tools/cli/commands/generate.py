@@ -61,8 +61,8 @@ def command(
     depth: int | None,
     ctx: int | None,
     parallel: int | None,
-    room: int | None,
-    host_room: int | None,
+    gpu_memory: int | None,
+    host_memory: int | None,
     n_cpu_moe: int | None,
     device: str,
     as_json: bool,
@@ -84,7 +84,10 @@ def command(
 
     chosen = select_device(device)
     placed = place(
-        model, EngineConfig(ctx=ctx, slots=parallel or 1, depth=depth), MemoryBudget(room, host_room, n_cpu_moe), chosen
+        model,
+        EngineConfig(ctx=ctx, slots=parallel or 1, depth=depth),
+        MemoryBudget(gpu_memory, host_memory, n_cpu_moe),
+        chosen,
     )
     lines = [f"device: {chosen.description}", *model.notices, placed.notice, f"sampling: {settings.describe()}"]
     if ctx > model.spec.context:
@@ -98,7 +101,7 @@ def command(
     from tapgate.tools.cli.stream_text import Job, Printer, decode
 
     job = Job(prompts, settings.sampling, None if limit == -1 else limit, () if ignore_eos else tokenizer.stop_tokens)
-    with memory_cap(room, chosen):
+    with memory_cap(gpu_memory, chosen):
         engine = Engine(model, placed.setup, chosen)
         try:
             result = decode(engine, job, None if as_json else Printer(tokenizer), warm_up=chosen.is_gpu)

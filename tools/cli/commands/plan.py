@@ -43,8 +43,8 @@ def command(
     ctx: int | None,
     parallel: int | None,
     depth: int | None,
-    room: int | None,
-    host_room: int | None,
+    gpu_memory: int | None,
+    host_memory: int | None,
     n_cpu_moe: int | None,
     as_json: bool,
 ) -> None:
@@ -56,12 +56,12 @@ def command(
     depth, why_plain = choose_depth(model, depth)
     setup = EngineConfig(ctx=ctx or min(EngineConfig.ctx, model.spec.context), slots=parallel or 1, depth=depth)
     index = gpu_index(device)
-    gpu = available.query_gpu(index) if index is not None and room is None else None
+    gpu = available.query_gpu(index) if index is not None and gpu_memory is None else None
     if gpu:
-        room = max(0, gpu.free - available.CONTEXT_BYTES)
-    elif room is None and device.startswith("cuda"):
+        gpu_memory = max(0, gpu.free - available.CONTEXT_BYTES)
+    elif gpu_memory is None and device.startswith("cuda"):
         raise Absent(f"nvidia-smi lists no GPU {device}: give --gpu-memory to plan without one")
-    budget = MemoryBudget(room, available.free_host_memory() if host_room is None else host_room, n_cpu_moe)
+    budget = MemoryBudget(gpu_memory, available.free_host_memory() if host_memory is None else host_memory, n_cpu_moe)
     for line in filter(None, [*model.notices, why_plain]):
         notice(line)
     if setup.ctx > model.spec.context:
@@ -73,9 +73,9 @@ def command(
         "parallel": setup.slots,
         "mtp": setup.depth,
         "floor_bytes": placement.gpu_floor(model, setup, n_cpu_moe),
-        "host_floor_bytes": placement.host_floor(model, setup, room, n_cpu_moe),
+        "host_floor_bytes": placement.host_floor(model, setup, gpu_memory, n_cpu_moe),
         "resident_bytes": placement.gpu_floor(model, setup, 0),
-        "room_bytes": room,
+        "room_bytes": gpu_memory,
         "host_room_bytes": budget.host,
         "card": gpu and gpu.name,
         "cuda_context_bytes": available.CONTEXT_BYTES,
