@@ -74,6 +74,37 @@ TRUNCATION_GROWTH = 1 / 16
 # deviations of this share of their size. The band then holds three times the swap.
 ROUTING_SWAP_SHARE = 0.5
 
+# PIN(2026-12-25): the experts in doubt that are allowed for on one row, for each expert used: every one swapped out,
+# and as many swapped in.
+ROUTING_RIVALS = 2
+
+# PIN(2026-12-25): roundings in a sum of two taps. A fused add sees the terms before their taps were rounded, and then
+# rounds its result.
+ADD_ROUNDINGS = 2
+
+# PIN(2026-12-25): roundings of a result that is scaled afterwards: a norm by its gains, attention's scores and the
+# delta rule's output by 1/sqrt(D), and routing weights by their sum.
+SCALED_ROUNDINGS = 2
+
+# PIN(2026-12-25): roundings in each product of a matmul or of attention: one for each operand.
+OPERAND_ROUNDINGS = 2
+
+# PIN(2026-12-25): roundings in RoPE: of cos or sin, of each product, and of their sum.
+ROPE_ROUNDINGS = 3
+
+# PIN(2026-12-25): f32 roundings of a state element in one row of the delta rule: its decay, and the write.
+STATE_UPDATE_ROUNDINGS = 2
+
+# PIN(2026-12-25): where the cache's rounding is imitated on an uncertain value, oracle and engine both round it.
+CACHE_ROUNDINGS = 2
+
+# PIN(2026-12-25): roundings that each term adds to the sum over experts, in units of its terms and its result.
+# Partial sums hold half of the terms on average, and the two sizes count the same sum twice.
+SHORT_SUM_GROWTH = 1 / 4
+
+# PIN(2026-12-25): two vectors of unit length are at most 2 apart, so no variance of one can exceed this.
+NORMED_VARIANCE_CAP = 4
+
 # PIN(2026-12-25): the share by which a plan may exceed the measured peak, or an item its measurement, besides rounding.
 PLAN_EXCESS = 0.03
 

@@ -4,11 +4,14 @@ Shapes: R rows, T cached rows, H heads, D a head's width, C conv channels, E exp
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tapgate.model.spec import Spec
+
+Update = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]  # as `delta_step`
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -42,6 +45,11 @@ def tile_heads(x: Tensor, value_heads: int) -> Tensor:
     return x.repeat(1, value_heads // x.shape[1], 1)
 
 
+def group_heads(x: Tensor, value_heads: int) -> Tensor:
+    """The same in a checkpoint's order, where value head h has key head h div group."""
+    return x.repeat_interleave(value_heads // x.shape[1], 1)
+
+
 def delta_step(state: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
     """One token's update of state [H, v, k], from k and v [H, D] and decay and beta [H]."""
     state = state * decay[:, None, None]
@@ -49,7 +57,9 @@ def delta_step(state: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor)
     return torch.addcmul(state, beta[:, None, None] * miss, k[:, None, :])
 
 
-def delta_rule(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+def delta_rule(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, update: Update = delta_step
+) -> tuple[Tensor, Tensor]:
     """The gated delta rule: the output [R, H, D] and the state after the last row.
 
     q and k are [R, key heads, D], v is [R, H, D], gate (the log of the decay) and beta are [R, H].
@@ -57,7 +67,7 @@ def delta_rule(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, bet
     q, k = tile_heads(q, v.shape[1]), tile_heads(k, v.shape[1])
     outputs = []
     for row in range(len(v)):
-        state = delta_step(state, k[row], v[row], gate[row].exp(), beta[row])
+        state = update(state, k[row], v[row], gate[row].exp(), beta[row])
         outputs.append((state @ q[row, :, :, None])[..., 0])
     return torch.stack(outputs) / math.sqrt(q.shape[-1]), state
 
@@ -69,12 +79,12 @@ def rope_angles(positions: Tensor, spec: Spec) -> tuple[Tensor, float]:
     factor = spec.rope_attn_factor
     if yarn := spec.yarn:
 
-        def pair_that_turns(times: float) -> float:
-            periods = yarn.original_context / (2 * math.pi * times)
+        def pair_with_cycles(cycles: float) -> float:
+            periods = yarn.original_context / (2 * math.pi * cycles)
             return spec.rope_dims * math.log(periods) / (2 * math.log(spec.rope_base))
 
-        low = max(0, math.floor(pair_that_turns(yarn.beta_fast)))
-        high = min(spec.rope_dims - 1, math.ceil(pair_that_turns(yarn.beta_slow)))
+        low = max(0, math.floor(pair_with_cycles(yarn.beta_fast)))
+        high = min(spec.rope_dims - 1, math.ceil(pair_with_cycles(yarn.beta_slow)))
         stretched = ((pairs - low) / max(0.001, high - low)).clamp(0, 1)
         frequencies = frequencies * (1 - stretched + stretched / yarn.factor)
         factor *= 1 + 0.1 * math.log(yarn.factor)
@@ -82,7 +92,7 @@ def rope_angles(positions: Tensor, spec: Spec) -> tuple[Tensor, float]:
 
 
 def rope(x: Tensor, positions: Tensor, spec: Spec) -> Tensor:
-    """Turn the first `rope_dims` channels of x [R, H, D], pairing i with i + rope_dims / 2."""
+    """Rotate the first `rope_dims` channels of x [R, H, D], pairing i with i + rope_dims / 2."""
     angles, factor = rope_angles(positions, spec)
     cos, sin = factor * angles.cos()[:, None], factor * angles.sin()[:, None]
     half = spec.rope_dims // 2
@@ -102,8 +112,16 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
 
     Query head h uses KV head h div group.
     """
+    return weighted_values(attention_weights(q, keys, scale), values)
+
+
+def attention_weights(q: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """[KV heads, group, R, T]."""
     grouped = q.unflatten(1, (keys.shape[1], -1))
-    weights = hide_future(scale * torch.einsum("rkgd,tkd->kgrt", grouped, keys)).softmax(-1)
+    return hide_future(scale * torch.einsum("rkgd,tkd->kgrt", grouped, keys)).softmax(-1)
+
+
+def weighted_values(weights: Tensor, values: Tensor) -> Tensor:
     return torch.einsum("kgrt,tkd->rkgd", weights, values).flatten(1, 2)
 
 

@@ -12,7 +12,7 @@ from tapgate.gates.oracle.error.precision import LLAMA_CPP, Precision
 from tapgate.gates.oracle.graph.nodes import Role
 from tapgate.gates.oracle.graph.timeline import Timeline
 from tapgate.gates.oracle.qwen35 import stages
-from tapgate.gates.oracle.weights.gguf import Weights
+from tapgate.gates.oracle.weights import Weights
 from tapgate.model.file import open_model
 from tapgate.refsets import defaults
 from tapgate.refsets.source import MemoryTaps

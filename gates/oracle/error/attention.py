@@ -45,15 +45,8 @@ def attention(
     return concat(heads, 1)
 
 
-def _operands(precision: Precision) -> torch.dtype:
-    """ggml rounds queries and probabilities to the cache's type, and to TF32 on a GPU."""
-    if precision.activations == "ggml":
-        return torch.bfloat16 if precision.kv == "bf16" else torch.float16
-    return FLOATS[precision.activations]
-
-
 def _operand(x: Estimate, precision: Precision) -> Estimate:
-    return x.widened(rounding(x.value.square(), _operands(precision), times=2))
+    return x.widened(rounding(x.value.square(), precision.attention_operands, times=pins.OPERAND_ROUNDINGS))
 
 
 def _q8_0(x: Tensor) -> Tensor:
@@ -68,10 +61,12 @@ def _cached(x: Estimate, precision: Precision) -> Estimate:
     dtype = FLOATS[precision.kv]
     stored = rounding(x.value.square(), dtype)
     if precision.exact_cache:  # only a value that was known exactly is known to round one way
-        x = Estimate(x.value.to(dtype).double(), torch.where(x.variance > 0, x.variance + 2 * stored, 0))
+        x = Estimate(
+            x.value.to(dtype).double(), torch.where(x.variance > 0, x.variance + pins.CACHE_ROUNDINGS * stored, 0)
+        )
     else:
         x = x.widened(stored)
-    return _operand(x, precision) if unit(_operands(precision)) > unit(dtype) else x
+    return _operand(x, precision) if unit(precision.attention_operands) > unit(dtype) else x
 
 
 def _attend(q: Estimate, k: Estimate, v: Estimate, scale: float, precision: Precision) -> Estimate:
@@ -79,13 +74,15 @@ def _attend(q: Estimate, k: Estimate, v: Estimate, scale: float, precision: Prec
     out = ops.attention(q.value, k.value[:, None], v.value[:, None], scale)
     q, o = q.map(lambda x: x.transpose(0, 1)), out.transpose(0, 1)
     cached, width = k.value.shape
-    operands = _operands(precision)
+    operands = precision.attention_operands
 
     scores = scale * q.value @ k.value.T
     dot = precision.accumulating(width)
     q_squares = q.value.square()
     of_scores = (q.variance + q_squares * dot) @ k.value.square().T + (q_squares + q.variance) @ k.variance.T
-    of_scores = scale**2 * of_scores + precision.result(scores.square(), times=2) + scores.square() * dot
+    of_scores = (
+        scale**2 * of_scores + precision.result(scores.square(), times=pins.SCALED_ROUNDINGS) + scores.square() * dot
+    )
     log = ops.hide_future(scores).log_softmax(-1)
     p = log.exp()
     of_scores += (F32 * (pins.FUNCTION_UNITS - log.clamp(min=-100))).square()

@@ -6,7 +6,6 @@ element. Shapes: R rows, H value heads, V and K a head's value and key channels.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -20,8 +19,6 @@ from tapgate.gates.oracle.error.precision import F32, FLOATS, Precision, roundin
 STATES_AT_ONCE = 1 << 20  # elements, on a CPU; a GPU takes eight times as many
 _TINY = 1e-300
 
-Update = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-
 
 @dataclass(frozen=True)
 class State(Estimate):
@@ -34,7 +31,7 @@ class State(Estimate):
 class Scan(Estimate):
     """The rule's output [R, H, V], with the state after the last row."""
 
-    state: State
+    state: Estimate
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ def delta_rule(
     gate: Estimate,
     beta: Estimate,
     precision: Precision,
-    update: Update = ops.delta_step,
+    update: ops.Update = ops.delta_step,
 ) -> Scan:
     """`ops.delta_rule`, with q and k already given to each value head."""
     covariance = state.covariance if isinstance(state, State) else state.variance.sum(1).diag_embed()
@@ -68,7 +65,7 @@ def delta_rule(
         output, carry = _rows(carry, q[rows], k[rows], v[rows], decay[rows], beta[rows], dot, precision, update)
         outputs.append(output)
     out, scale = concat(outputs), 1 / math.sqrt(q.value.shape[-1])
-    variance = scale**2 * out.variance + precision.result((scale * out.value).square(), times=2)
+    variance = scale**2 * out.variance + precision.result((scale * out.value).square(), times=pins.SCALED_ROUNDINGS)
     return Scan(scale * out.value, variance, _settled(carry, precision))
 
 
@@ -94,7 +91,7 @@ def _rows(
     beta: Estimate,
     dot: float,
     precision: Precision,
-    update: Update,
+    update: ops.Update,
 ) -> tuple[Estimate, _Carry]:
     history = [carry.state]
     for row in zip(k.value, v.value, decay.value, beta.value, strict=True):
@@ -112,7 +109,11 @@ def _rows(
     of_miss = v.variance + a**2 * _read(squares[:-1], k.variance) + (a**2 * dot + of_a) * recalled.square()
     along_key = b**2 * of_miss + (beta.variance[..., None] + b**2 * dot) * miss.square()
     written = (b * miss).square()
-    stored = 2 * F32**2 / 3 + unit(FLOATS[precision.state]) ** 2 / 3 + unit(precision.working) ** 2 / 3
+    stored = (
+        pins.STATE_UPDATE_ROUNDINGS * F32**2 / 3
+        + unit(FLOATS[precision.state]) ** 2 / 3
+        + unit(precision.working) ** 2 / 3
+    )
     floor = max(underflow(FLOATS[precision.state]), underflow(precision.working)) ** 2
     stored_before = a**2 * F32**2 + of_a
     on_keys = written.sum(-1, keepdim=True) * k.variance + stored * by_key[1:] + stored_before * by_key[:-1]

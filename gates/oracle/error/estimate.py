@@ -68,7 +68,7 @@ def carried(function: Callable[[Tensor], Tensor], x: Estimate) -> Estimate:
 
 def add(a: Estimate, b: Estimate, precision: Precision) -> Estimate:
     """A fused add sees terms that their taps hold rounded, so the terms scale the error, not a sum that may cancel."""
-    rounded = precision.result(a.value.square() + b.value.square(), times=2)
+    rounded = precision.result(a.value.square() + b.value.square(), times=pins.ADD_ROUNDINGS)
     return Estimate(a.value + b.value, a.variance + b.variance + rounded)
 
 
@@ -81,7 +81,9 @@ def multiply(a: Estimate, b: Estimate, precision: Precision) -> Estimate:
 def weighted_sum(terms: Estimate, dim: int, precision: Precision) -> Estimate:
     """A short sum, which may be rounded after every term."""
     y = terms.value.sum(dim)
-    rounded = precision.result(terms.value.square().sum(dim) + y.square(), times=terms.value.shape[dim] / 4)
+    rounded = precision.result(
+        terms.value.square().sum(dim) + y.square(), times=pins.SHORT_SUM_GROWTH * terms.value.shape[dim]
+    )
     return Estimate(y, terms.variance.sum(dim) + rounded)
 
 
@@ -126,9 +128,9 @@ def _normalised(x: Estimate, y: Tensor, gain: Tensor | float, total: Tensor, pre
     """For y = gain * x / sqrt(total), where total is the sum of squares and epsilon."""
     squares = x.value.square()
     of_scale = (squares * x.variance).sum(-1, keepdim=True) / total.square() + absorbed(squares / total) / 4
-    variance = ((x.variance + squares * of_scale) / total).clamp(max=4) * gain**2
+    variance = ((x.variance + squares * of_scale) / total).clamp(max=pins.NORMED_VARIANCE_CAP) * gain**2
     units = (pins.FUNCTION_UNITS + pins.NORM_GROWTH * x.value.shape[-1]) ** 0.5
-    return Estimate(y, variance + precision.result(y.square(), times=2, f32_units=units))
+    return Estimate(y, variance + precision.result(y.square(), times=pins.SCALED_ROUNDINGS, f32_units=units))
 
 
 def rms_norm(x: Estimate, gain: Tensor, eps: float, precision: Precision) -> Estimate:
@@ -156,7 +158,7 @@ def rope(x: Estimate, positions: Tensor, spec: Spec, precision: Precision) -> Es
     index = torch.arange(half, device=angles.device)
     units = pins.FUNCTION_UNITS + (0 if precision.exact_angles else angles[:, None] * (1 + index))
     pairs = factor**2 * (x.value[..., :half].square() + x.value[..., half : 2 * half].square())
-    own = precision.result(pairs / 2, times=3, f32_units=units)
+    own = precision.result(pairs / 2, times=pins.ROPE_ROUNDINGS, f32_units=units)
     cos, sin = (factor * angles.cos()[:, None]).square(), (factor * angles.sin()[:, None]).square()
     first, second = x.variance[..., :half], x.variance[..., half : 2 * half]
     rest = x.variance[..., 2 * half :] + precision.result(x.value[..., 2 * half :].square())

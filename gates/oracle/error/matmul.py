@@ -1,5 +1,6 @@
 """Matmuls against dense and routed weights, with the rounding of each precision."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,12 @@ from torch import Tensor
 from tapgate.gates import pins
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.precision import F16, FLOATS, Precision, eight_bit, rounding, underflow, unit
-from tapgate.gates.oracle.weights.gguf import Matrix, Weights, upload
+from tapgate.gates.oracle.weights import Matrix, Weights, upload
 
+# ggml rounds activations to the type of float weights.
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # On a CPU, ggml rounds activations in blocks of 32 for these, and of 256 for other quantized types. A GPU uses 32.
-_SMALL_BLOCKS = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"}
+SMALL_BLOCKS = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"}
 # On a GPU, ggml multiplies these types' offsets by the sum of the activations before rounding, held in f16.
 _OFFSET = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q4_K", "Q5_K", "IQ1_S"}
 
@@ -46,12 +49,12 @@ def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
             operands, summed = torch.bfloat16, summed + unit(torch.bfloat16) ** 2 / 3
         else:
             small = eight_bit(x.value, 32)
-            by_square = by_square + (small if stored in _SMALL_BLOCKS else eight_bit(x.value, 256).maximum(small))
+            by_square = by_square + (small if stored in SMALL_BLOCKS else eight_bit(x.value, 256).maximum(small))
             summed += F16**2 / 3
             if stored in _OFFSET:
                 sums = x.value.unflatten(-1, (-1, 32)).sum(-1)
                 by_peak = small.unflatten(-1, (-1, 32)).sum(-1) + rounding(sums.square(), torch.float16)
-    by_square = by_square + rounding(squares, operands, times=2) + squares * summed
+    by_square = by_square + rounding(squares, operands, times=pins.OPERAND_ROUNDINGS) + squares * summed
     tiny_weights = squares.sum(-1, keepdim=True) * underflow(operands) ** 2
     result = summed + unit(precision.working) ** 2 / 3
     return _Operand(x.value, by_square, by_peak, result, tiny_weights + underflow(precision.working) ** 2)
@@ -79,20 +82,35 @@ def linear(x: Estimate, weights: Weights, name: str, precision: Precision) -> Es
 
 def routed(x: Estimate, chosen: Tensor, weights: Weights, name: str, precision: Precision) -> Estimate:
     """x [R, K], or [R, used, K], times the matrix of each expert in chosen [R, used]: [R, used, N]."""
-    rows, used = chosen.shape
-    operand = _operand(x.map(lambda t: t.flatten(0, -2)), weights.model.tensors[name].type, precision)
-    pairs_per_input = used if x.value.ndim == 2 else 1
+    rows = x.map(lambda t: t.flatten(0, -2))
+    operand = _operand(rows, weights.model.tensors[name].type, precision)
+
+    def product(index: Tensor, matrix: Matrix) -> list[Tensor]:
+        y = _product(operand.take(index), matrix)
+        return [y.value, y.variance]
+
+    return Estimate(*by_expert(product, len(rows.value), chosen, weights, name))
+
+
+def by_expert(
+    product: Callable[[Tensor, Matrix], list[Tensor]], inputs: int, chosen: Tensor, weights: Weights, name: str
+) -> list[Tensor]:
+    """Decode each touched expert once, and gather what `product` gives for it as [R, used, N].
+
+    `product` takes indices [E, n] into the `inputs` rows of activations, and the matrices of those E experts.
+    """
+    pairs = chosen.numel()
     experts, table, counts = _pairs_by_expert(chosen)
-    # One spare row takes the padding's results.
-    value = x.value.new_empty(rows * used + 1, weights.model.tensors[name].shape[1])
-    variance = torch.empty_like(value)
+    results: list[Tensor] = []
     step = weights.experts_at_once(name)
     for start in range(0, len(experts), step):
-        pairs = table[start : start + step, : int(counts[start : start + step].max())]
-        inputs = operand.take(pairs.clamp(max=rows * used - 1) // pairs_per_input)
-        y = _product(inputs, weights.experts(name, experts[start : start + step]))
-        value[pairs], variance[pairs] = y.value, y.variance
-    return Estimate(value, variance).map(lambda t: t[:-1].unflatten(0, (rows, used)))
+        places = table[start : start + step, : int(counts[start : start + step].max())]
+        index = places.clamp(max=pairs - 1) // (pairs // inputs)
+        parts = product(index, weights.experts(name, experts[start : start + step]))
+        results = results or [part.new_empty(pairs + 1, part.shape[-1]) for part in parts]  # a spare row for padding
+        for result, part in zip(results, parts, strict=True):
+            result[places] = part
+    return [result[:-1].unflatten(0, chosen.shape) for result in results]
 
 
 def _pairs_by_expert(chosen: Tensor) -> tuple[Tensor, Tensor, np.ndarray]:

@@ -66,6 +66,13 @@ class Precision:
         """The type of each op's result."""
         return torch.float32 if self.operands_only else FLOATS.get(self.activations, torch.float32)
 
+    @property
+    def attention_operands(self) -> torch.dtype:
+        """The type of queries and probabilities. ggml rounds them to the cache's type, and to TF32 on a GPU."""
+        if self.activations == "ggml":
+            return torch.bfloat16 if self.kv == "bf16" else torch.float16
+        return FLOATS[self.activations]
+
     def result(self, squares: Tensor, times: float = 1, f32_units: float | Tensor = 0.0) -> Tensor:
         """Variance of a result that is rounded `times` times, after f32 arithmetic that deviates by `f32_units`."""
         relative = times * unit(self.working) ** 2 / 3 + (f32_units * F32) ** 2

@@ -1,6 +1,7 @@
 """Choosing experts, where a near-tie lets a correct engine choose otherwise."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,8 @@ from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error import estimate
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.error.precision import F32, Precision, underflow, unit
+
+Experts = Callable[[Tensor, Tensor], Estimate]  # from rows [R] and experts [R, n], those experts' outputs [R, n, N]
 
 
 def scores(logits: Estimate, precision: Precision) -> Estimate:
@@ -68,9 +71,25 @@ def in_doubt(ranked: Estimate, chosen: Tensor) -> Tensor:
     return close.any(1).scatter(1, chosen, close.any(2))
 
 
+def allow_swaps(mixed: Estimate, chosen: Tensor, ranked: Estimate, experts: Experts, scale: float) -> Estimate:
+    """The engine's routing was not tapped: widen the rows on which it may have taken other experts."""
+    doubted = in_doubt(ranked, chosen)
+    rows = doubted.any(1).nonzero()[:, 0]
+    if not len(rows):
+        return mixed
+    doubted, probs = doubted[rows], ranked.value[rows].exp()
+    rivals = ops.top_k(probs * doubted, min(int(doubted.sum(1).max()), pins.ROUTING_RIVALS * chosen.shape[1]))
+    taken = probs.gather(1, chosen[rows])
+    shares = probs.maximum(taken[:, -1:]).gather(1, rivals) * doubted.gather(1, rivals) / taken.sum(1, keepdim=True)
+    swaps = (pins.ROUTING_SWAP_SHARE * scale * shares[..., None] * experts(rows, rivals).value).square().sum(1)
+    return Estimate(mixed.value, mixed.variance.index_add(0, rows, swaps))
+
+
 def weights(probs: Estimate, chosen: Tensor, precision: Precision) -> Estimate:
     mine = probs.map(lambda x: x.gather(1, chosen))
     y, total = ops.routing_weights(probs.value, chosen), mine.value.sum(-1, keepdim=True)
     others = mine.variance.sum(-1, keepdim=True) - mine.variance
     variance = (((1 - y).square() * mine.variance + y.square() * others) / total.square()).clamp(0, 1)
-    return Estimate(y, variance + precision.result(y.square(), times=2, f32_units=pins.FUNCTION_UNITS))
+    return Estimate(
+        y, variance + precision.result(y.square(), times=pins.SCALED_ROUNDINGS, f32_units=pins.FUNCTION_UNITS)
+    )

@@ -2,42 +2,53 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from tapgate.gates.oracle.error import estimate, matmul
+from tapgate.gates.oracle.arithmetic.estimated import Estimated
+from tapgate.gates.oracle.arithmetic.exact import Exact
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.graph.timeline import RowChunk
-from tapgate.gates.oracle.weights.gguf import Weights
+from tapgate.gates.oracle.weights import Weights
 from tapgate.model.spec import Spec
 
 Key = tuple[str, RowChunk]  # a node's name, and the rows that it is taken at
+Arithmetic = Callable[[Precision], Exact]
 
 
 @dataclass(frozen=True)
 class Context:
-    """What an op sees besides its inputs: the rows at hand, the layer's weights and the declared precision."""
+    """What an op sees besides its inputs: the rows at hand, the layer's weights, and the arithmetic to use."""
 
     weights: Weights
     layer: int
     precision: Precision
-    pieces: Sequence[RowChunk]
+    chunks: Sequence[RowChunk]
+    arithmetic: Arithmetic = Estimated
+
+    @property
+    def pieces(self) -> Sequence[RowChunk]:
+        return self.chunks
 
     @property
     def spec(self) -> Spec:
         return self.weights.model.spec
 
     @cached_property
+    def math(self) -> Exact:
+        return self.arithmetic(self.precision)
+
+    @cached_property
     def tokens(self) -> Tensor:
-        return torch.tensor([token for piece in self.pieces for token in piece.tokens])
+        return torch.tensor([token for chunk in self.chunks for token in chunk.tokens])
 
     @cached_property
     def positions(self) -> Tensor:
-        positions = [piece.start + row for piece in self.pieces for row in range(piece.rows)]
+        positions = [chunk.start + row for chunk in self.chunks for row in range(chunk.rows)]
         return torch.tensor(positions, device=self.weights.device)
 
     def named(self, weight: str) -> str:
@@ -52,21 +63,25 @@ class Context:
         return Estimate.exact(torch.zeros(shape, dtype=torch.float64, device=self.weights.device))
 
     def embed(self, table: str) -> Estimate:
-        rows = self.weights.rows(self.named(table), self.tokens)
-        return Estimate(rows, self.precision.result(rows.square(), f32_units=1))
+        return self.math.embedding(self.weights.rows(self.named(table), self.tokens))
 
     def norm(self, x: Estimate, gain: Tensor) -> Estimate:
         """RMS norm of each head, or of the whole row: whichever is as wide as the gains."""
-        return estimate.rms_norm(x.heads(len(gain)), gain, self.spec.eps, self.precision).flat()
+        return self.math.rms_norm(x.heads(len(gain)), gain, self.spec.eps).flat()
+
+    def rope(self, x: Estimate, spec: Spec | None = None) -> Estimate:
+        return self.math.rope(x.heads(self.spec.head_dim), self.positions, spec or self.spec).flat()
 
     def linear(self, x: Estimate, matrix: str) -> Estimate:
-        return matmul.linear(x, self.weights, self.named(matrix), self.precision)
+        return self.math.linear(x, self.weights, self.named(matrix))
 
     def routed(self, x: Estimate, chosen: Tensor, matrices: str) -> Estimate:
-        return matmul.routed(x, chosen, self.weights, self.named(matrices), self.precision)
+        return self.math.routed(x, chosen, self.weights, self.named(matrices))
 
 
 class Role(Enum):
+    """How a node's tap is read and judged."""
+
     PLAIN = auto()
     HIDDEN = auto()  # has no tap
     CARRIED = auto()  # what a step takes over from earlier ones
@@ -76,7 +91,27 @@ class Role(Enum):
     HEAD = auto()  # logits, of every row or of a step's last
 
 
+class Kind(StrEnum):
+    """What a node computes, in the words of a report."""
+
+    EMBEDDING = "embedding"
+    NORM = "norm"
+    L2_NORM = "L2 norm"
+    PROJECTION = "projection"
+    POINTWISE = "pointwise op"
+    DECAY = "decay gate"
+    CONV = "conv"
+    DELTA_RULE = "delta rule"
+    ROPE = "RoPE"
+    ATTENTION = "attention"
+    ROUTER = "router"
+    EXPERTS = "routed experts"
+    SUM = "sum"
+    COPY = "copy"  # of a state, or of other rows
+
+
 Op = Callable[..., Estimate]  # (Context, *inputs)
+Reach = Callable[[RowChunk], list[Key]]
 
 
 @dataclass(frozen=True)
@@ -88,15 +123,25 @@ class Node:
     shape: tuple[int, ...]  # of one row; for a state, of the whole tap
     compute: Op
     inputs: tuple[str, ...] = ()
-    reach: Callable[[RowChunk], list[Key]] | None = (
-        None  # further inputs, from other rows. It then runs a piece at a time
-    )
+    reach: Reach | None = None  # further inputs, from other rows. The node then runs a chunk at a time
     role: Role = Role.PLAIN
     state: bool = False  # there is one for a step, not one for each row
     for_band: int = 0  # trailing inputs that the value does not depend on
+    kind: Kind = Kind.POINTWISE
+    part: str = ""  # "deltanet", "attention" or "ffn"; empty for the norms and sums around them
+    weight: str | None = None  # the tensor that it reads, without `blk.N.`
+    head_dim: int | None = None  # its last axis is whole heads of this width
+    cached: bool = False  # it goes into the KV cache
+    waypoint: int = 0  # how evenly a tap here splits a layer, from 1, the best, to 3; 0 if it does not
 
-    def needs(self, piece: RowChunk) -> list[Key]:
-        return [(name, piece) for name in self.inputs] + (self.reach(piece) if self.reach else [])
+    def needs(self, chunk: RowChunk) -> list[Key]:
+        return [(name, chunk) for name in self.inputs] + (self.reach(chunk) if self.reach else [])
+
+    def shows_at(self, chunk: RowChunk) -> bool:
+        """Whether a step's tap covers this chunk. A state's tap is at the step's first chunk or at its last."""
+        if self.state:
+            return chunk.offset == 0 if self.role is Role.CARRIED else chunk.last
+        return self.role is not Role.HIDDEN
 
 
 @dataclass(frozen=True)
@@ -107,3 +152,5 @@ class Stage:
     graph: str
     layer: int  # -1 outside the layers
     nodes: tuple[Node, ...]
+    inputs: tuple[str, ...] = ()  # the taps of earlier stages that it reads, at its own rows
+    outputs: tuple[str, ...] = ()  # the taps that it hands on: residual streams, normed hidden rows and logits

@@ -1,6 +1,6 @@
 """The history that a run of steps implies: which rows each row comes after, and which hidden row feeds the draft.
 
-Long steps are cut into pieces, so that the memory for judging does not grow with a step's length.
+Long steps are cut into chunks, so that the memory for judging does not grow with a step's length.
 """
 
 from collections import defaultdict
@@ -10,16 +10,20 @@ from dataclasses import dataclass, replace
 from tapgate.model.errors import BadInput
 from tapgate.refsets.steps import Step
 
-PIECE_ROWS = 64
+CHUNK_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows start to stop of a piece."""
+    """Rows start to stop of a chunk."""
 
-    piece: "RowChunk"
+    chunk: "RowChunk"
     start: int
     stop: int
+
+    @property
+    def piece(self) -> "RowChunk":
+        return self.chunk
 
 
 History = tuple[Rows, ...]  # consecutive positions
@@ -40,7 +44,7 @@ class RowChunk:
     earlier: History  # the slot's rows below `start`
     feed: History  # of a draft: the hidden rows that it takes. One short where the first row takes zeros
     chained: bool
-    replaces: Rows | None  # the last rows of the slot's previous use, if this piece starts it afresh
+    replaces: Rows | None  # the last rows of the slot's previous use, if this chunk starts it afresh
 
     @property
     def rows(self) -> int:
@@ -56,7 +60,7 @@ def _between(history: History, start: int, stop: int) -> History:
             found.append(
                 rows
                 if last - first == rows.stop - rows.start
-                else Rows(rows.piece, rows.start + first, rows.start + last)
+                else Rows(rows.chunk, rows.start + first, rows.start + last)
             )
         position += rows.stop - rows.start
     return tuple(found)
@@ -67,15 +71,16 @@ def _length(history: History) -> int:
 
 
 def _tokens(history: History) -> tuple[int, ...]:
-    return tuple(token for rows in history for token in rows.piece.tokens[rows.start : rows.stop])
+    return tuple(token for rows in history for token in rows.chunk.tokens[rows.start : rows.stop])
 
 
 class Timeline:
-    """The pieces of a run, in order."""
+    """The chunks of a run, in order."""
 
     def __init__(self, steps: Sequence[Step], pairing: str, vocab: int) -> None:
         self.steps = steps
-        self.pieces: list[RowChunk] = []
+        self.chunks: list[RowChunk] = []
+        self.pieces = self.chunks
         self._shift = int(pairing == "shifted")
         self._written: dict[tuple[str, int], History] = defaultdict(tuple)
         self._kept: dict[int, int] = defaultdict(int)  # trunk rows of each slot
@@ -125,7 +130,7 @@ class Timeline:
         """A draft row that is kept takes the token that the trunk kept there, whatever the step says."""
         first, kept = step.start + self._shift, self._kept[step.slot]
         known = _tokens(_between(self._written["trunk", step.slot], first, min(first + step.keep, kept)))
-        if self._shift and step.keep > 1 and first + step.keep == kept + 1:  # the next chunk's first token
+        if self._shift and step.keep > 1 and first + step.keep == kept + 1:  # the next prompt chunk's first token
             later = (s for s in self.steps[index:] if s.graph == "trunk" and s.slot == step.slot)
             if (following := next(later, None)) and following.start == kept:
                 known += following.tokens[:1]
@@ -134,11 +139,11 @@ class Timeline:
     def _add(self, index: int | None, step: Step, feed: History) -> None:
         written = self._written[step.graph, step.slot]
         history = _between(written, 0, step.start)
-        size = PIECE_ROWS if step.tapped else step.rows
+        size = CHUNK_ROWS if step.tapped else step.rows
         zeros = step.rows - _length(feed)
         for offset in range(0, step.rows, size):
-            piece = RowChunk(
-                index=len(self.pieces),
+            chunk = RowChunk(
+                index=len(self.chunks),
                 step=index,
                 offset=offset,
                 last=offset + size >= step.rows,
@@ -151,6 +156,6 @@ class Timeline:
                 chained=step.chained,
                 replaces=written[-1] if written and not history else None,
             )
-            self.pieces.append(piece)
-            history += (Rows(piece, 0, piece.rows),)
+            self.chunks.append(chunk)
+            history += (Rows(chunk, 0, chunk.rows),)
         self._written[step.graph, step.slot] = history

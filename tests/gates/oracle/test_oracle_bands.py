@@ -14,7 +14,7 @@ from tapgate.gates.oracle.error import estimate, matmul
 from tapgate.gates.oracle.error.attention import attention
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.error.precision import ENGINE, LLAMA_CPP, Precision
-from tapgate.gates.oracle.weights.gguf import Matrix
+from tapgate.gates.oracle.weights import Matrix
 from tapgate.model.spec import Yarn
 from tapgate.tools.fixture import PRESETS
 

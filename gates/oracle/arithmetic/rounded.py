@@ -1,0 +1,128 @@
+"""An emulated engine: each op's result is really rounded, as its declared precision allows."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tapgate.gates.oracle import ops
+from tapgate.gates.oracle.arithmetic.exact import Exact
+from tapgate.gates.oracle.error import matmul
+from tapgate.gates.oracle.error.delta_rule import Scan
+from tapgate.gates.oracle.error.estimate import Estimate
+from tapgate.gates.oracle.error.precision import F32, FLOATS, Precision
+from tapgate.gates.oracle.weights import Weights
+
+
+@dataclass(frozen=True)
+class Casts:
+    """Where an engine rounds, among the places that a precision leaves open."""
+
+    weights: bool = True  # 16-bit engines: decoded weights, before a matmul
+    unfused: bool = True  # a norm before its gains, and SiLU before its product
+    small_blocks: bool = False  # ggml: activations in blocks of 32 for every weight type, as on a GPU
+    attention_operands: bool = True  # queries and probabilities
+    state_every_row: bool = False  # a 16-bit state after every row, and not once in a chunk
+
+    @staticmethod
+    def drawn(seed: int) -> "Casts":
+        rng = random.Random(seed)
+        return Casts(*(rng.random() < 0.5 for _ in range(5)))
+
+
+class Rounding:
+    """One emulated engine. The seed decides its `casts`, and the f32 noise that stands for its order of summation."""
+
+    def __init__(self, precision: Precision, seed: int = 0, casts: Casts | None = None) -> None:
+        self.precision, self.casts, self._seed = precision, casts or Casts.drawn(seed), seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def arithmetic(self, precision: Precision) -> "Rounded":
+        return Rounded(precision, self)
+
+    def summed(self, x: Tensor) -> Tensor:
+        """x as some f32 sum gives it: within one roundoff."""
+        if x.device not in self._generators:
+            self._generators[x.device] = torch.Generator(x.device).manual_seed(self._seed)
+        noise = x.new_empty(x.shape, dtype=torch.float32).uniform_(-F32, F32, generator=self._generators[x.device])
+        return torch.addcmul(x, x, noise)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype).double()
+
+
+def quantized(x: Tensor, block: int, scale: torch.dtype = torch.float16) -> Tensor:
+    """ggml's q8_0 and q8_K: 127 steps to the largest value of each block."""
+    blocks = x.unflatten(-1, (-1, block))
+    step = (blocks.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-300)
+    return ((blocks / step).round() * cast(step, scale)).flatten(-2)
+
+
+class Rounded(Exact):
+    """Values stay in float64 tensors, but hold only what the engine's types could."""
+
+    def __init__(self, precision: Precision, engine: Rounding) -> None:
+        super().__init__(precision)
+        self._engine, self._casts = engine, engine.casts
+
+    def result(self, value: Tensor) -> Estimate:
+        return Estimate.exact(cast(value, self.precision.working))
+
+    def stored_window(self, window: Estimate) -> Estimate:
+        return Estimate.exact(self._stored(window.value))
+
+    def swiglu(self, gate: Estimate, up: Estimate) -> Estimate:
+        return self.multiply(self.silu(gate), up) if self._casts.unfused else super().swiglu(gate, up)
+
+    def rms_norm(self, x: Estimate, gain: Tensor, eps: float) -> Estimate:
+        if self._casts.unfused:
+            return self.multiply(super().rms_norm(x, torch.ones_like(gain), eps), Estimate.exact(gain))
+        return super().rms_norm(x, gain, eps)
+
+    def delta_rule(self, state: Estimate, *rows: Estimate, update: ops.Update = ops.delta_step) -> Scan:
+        def rounded_update(*row: Tensor) -> Tensor:
+            return self._stored(update(*row))
+
+        scan = super().delta_rule(state, *rows, update=rounded_update if self._casts.state_every_row else update)
+        return Scan(scan.value, scan.variance, Estimate.exact(self._stored(scan.state.value)))
+
+    def attention(self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], scale: float) -> Estimate:
+        k, v = (self._cached(torch.cat([run.value for run in runs])) for runs in (keys, values))
+        operands = self.precision.attention_operands if self._casts.attention_operands else torch.float32
+        weights = ops.attention_weights(cast(q.value, operands), k, scale)
+        return self.result(self._engine.summed(ops.weighted_values(cast(weights, operands), v)))
+
+    def linear(self, x: Estimate, weights: Weights, name: str) -> Estimate:
+        rows = self._activations(x.value, weights.model.tensors[name].type)
+        y = torch.cat([self._product(rows, block.value) for block in weights.row_blocks(name)], -1)
+        return self.result(self._engine.summed(y))
+
+    def routed(self, x: Estimate, chosen: Tensor, weights: Weights, name: str) -> Estimate:
+        rows = self._activations(x.value.flatten(0, -2), weights.model.tensors[name].type)
+        (y,) = matmul.by_expert(
+            lambda index, matrix: [self._product(rows[index], matrix.value)], len(rows), chosen, weights, name
+        )
+        return self.result(self._engine.summed(y))
+
+    def _activations(self, x: Tensor, stored: str) -> Tensor:
+        if self.precision.activations != "ggml":
+            return cast(x, FLOATS[self.precision.activations])
+        if stored in matmul.FLOAT_TYPES:
+            return cast(x, matmul.FLOAT_TYPES[stored])
+        if self._casts.small_blocks or stored in matmul.SMALL_BLOCKS:
+            return quantized(x, 32)
+        return quantized(x, 256, torch.float32)
+
+    def _product(self, x: Tensor, matrix: Tensor) -> Tensor:
+        if self._casts.weights and self.precision.activations in ("f16", "bf16"):
+            matrix = cast(matrix, FLOATS[self.precision.activations])
+        return x @ matrix.mT
+
+    def _cached(self, x: Tensor) -> Tensor:
+        return quantized(x, 32) if self.precision.kv == "q8_0" else cast(x, FLOATS[self.precision.kv])
+
+    def _stored(self, state: Tensor) -> Tensor:
+        return cast(state, FLOATS[self.precision.state])
