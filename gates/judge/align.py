@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.judge.runs import Run
-from tapgate.gates.judge.tap_reader import nodes_by_name
 from tapgate.gates.oracle.graph.nodes import Role
 from tapgate.gates.oracle.graph.timeline import History, RowChunk, Timeline
+from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource
 from tapgate.refsets.steps import Step
@@ -23,17 +23,17 @@ def _identities(run: Run, vocab: int, known: dict[tuple, int]) -> list[list[int]
     rows: dict[RowChunk, list[int]] = {}
 
     def of(history: History) -> Iterator[int]:
-        return (identity for part in history for identity in rows[part.piece][part.start : part.stop])
+        return (identity for part in history for identity in rows[part.chunk][part.start : part.stop])
 
     steps: list[list[int]] = [[] for _ in run.source.steps]
-    for piece in Timeline(run.source.steps, run.pairing, vocab).pieces:
-        previous, feed = [-1, *of(piece.earlier[-1:])][-1], list(of(piece.feed))
-        rows[piece] = []
-        for token, fed in zip(piece.tokens, [-1] * (piece.rows - len(feed)) + feed, strict=True):
-            previous = known.setdefault((piece.graph, previous, token, fed), len(known))
-            rows[piece].append(previous)
-        if piece.step is not None:
-            steps[piece.step] += rows[piece]
+    for chunk in Timeline(run.source.steps, run.pairing, vocab).chunks:
+        previous, feed = [-1, *of(chunk.earlier[-1:])][-1], list(of(chunk.feed))
+        rows[chunk] = []
+        for token, fed in zip(chunk.tokens, [-1] * (chunk.rows - len(feed)) + feed, strict=True):
+            previous = known.setdefault((chunk.graph, previous, token, fed), len(known))
+            rows[chunk].append(previous)
+        if chunk.step is not None:
+            steps[chunk.step] += rows[chunk]
     return steps
 
 

@@ -18,7 +18,7 @@ class Plan:
     """
 
     def __init__(
-        self, stages: Sequence[Stage], pieces: Sequence[RowChunk], taps: Taps, spans: bool, starts: Taps | None = None
+        self, stages: Sequence[Stage], chunks: Sequence[RowChunk], taps: Taps, spans: bool, starts: Taps | None = None
     ) -> None:
         self.stages, self.taps = stages, taps
         self._spans, self._starts = spans, starts
@@ -29,17 +29,18 @@ class Plan:
         self.computed: set[Key] = set()
         self.uses: Counter[Input] = Counter()
         self._unordered: set[Key] = set()
+        self._history: set[Key] = set()  # not judged, but computed where later rows need it and it has no tap
         for stage in stages:
-            for piece in pieces:
-                if piece.graph == stage.graph and taps.judges(stage, piece):
-                    self._add(stage, piece)
+            for chunk in chunks:
+                if chunk.graph == stage.graph and (spans or taps.judges(stage, chunk)):
+                    self._add(stage, chunk)
 
     def judgeable(self) -> list[Key]:
-        return [key for key in self.inputs if self.taps.has(*key)]
+        return [key for key in self.inputs if key not in self._history and self.taps.has(*key)]
 
-    def unordered(self, name: str, piece: RowChunk) -> bool:
+    def unordered(self, name: str, chunk: RowChunk) -> bool:
         """Whether this is a tap of each expert, where the choice of experts has no tap."""
-        return (name, piece) in self._unordered
+        return (name, chunk) in self._unordered
 
     def aim(self, targets: Iterable[Key]) -> None:
         """Settle on these taps, and on all that they need."""
@@ -52,44 +53,47 @@ class Plan:
         needed = set(targets)
         pending = list(needed)
         while pending:
-            for name, piece, taps in self.inputs[pending.pop()]:
-                if taps is None and (name, piece) not in needed:
-                    needed.add((name, piece))
-                    pending.append((name, piece))
+            for name, chunk, taps in self.inputs[pending.pop()]:
+                if taps is None and (name, chunk) not in needed:
+                    needed.add((name, chunk))
+                    pending.append((name, chunk))
         return needed
 
     def depending_on(self, names: Collection[str]) -> set[Key]:
         """These nodes, and those that are computed from them with no tap between."""
         reached: set[Key] = set()
         for key, inputs in self.inputs.items():
-            if key[0] in names or any(taps is None and (name, piece) in reached for name, piece, taps in inputs):
+            if key[0] in names or any(taps is None and (name, chunk) in reached for name, chunk, taps in inputs):
                 reached.add(key)
         return reached
 
-    def _add(self, stage: Stage, piece: RowChunk) -> None:
-        routed = True
+    def _add(self, stage: Stage, chunk: RowChunk) -> None:
+        routed, judged = True, self.taps.judges(stage, chunk)
+        if not judged:
+            self._history.update((node.name, chunk) for node in stage.nodes)
         for node in stage.nodes:
             if node.role is Role.CHOICE:
-                routed = self.taps.has(node.name, piece)
+                routed = self.taps.has(node.name, chunk)
             elif node.role is Role.PER_EXPERT and not routed:
-                self._unordered.add((node.name, piece))
+                self._unordered.add((node.name, chunk))
             inputs = []
-            for key in node.needs(piece):
+            for key in node.needs(chunk):
                 if not (found := self._resolve(key, node)):
-                    if self.taps.has(node.name, piece):
-                        self.given.append((node.name, piece))
+                    if judged and self.taps.has(node.name, chunk):
+                        self.given.append((node.name, chunk))
                     break
                 inputs.append(found)
             else:
-                self.inputs[node.name, piece] = inputs
+                self.inputs[node.name, chunk] = inputs
 
     def _resolve(self, key: Key, consumer: Node) -> Input | None:
         role = self.nodes[key[0]].role
         crossing = role is Role.OUTPUT and consumer.role is not Role.HEAD
         computable = key in self.inputs and (self._spans or not crossing)
-        if self._starts and (crossing or not computable) and self._starts.has(*key):
+        prefers_tap = not computable or key in self._history
+        if self._starts and (crossing or prefers_tap) and self._starts.has(*key):
             return (*key, self._starts)
         anchors = key not in self._unordered if self._starts is None else role in (Role.CARRIED, Role.CHOICE)
-        if (anchors or not computable) and self.taps.has(*key):
+        if (anchors or prefers_tap) and self.taps.has(*key):
             return (*key, self.taps)
         return (*key, None) if computable else None

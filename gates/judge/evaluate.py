@@ -1,106 +1,98 @@
 """Computing a plan: a layer at a time, each op on the rows of many steps at once."""
 
-import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
 from tapgate.gates.judge.dependencies import Input, Plan
 from tapgate.gates.judge.runs import Run
+from tapgate.gates.oracle.arithmetic.estimated import Estimated
 from tapgate.gates.oracle.error.estimate import Estimate, concat
-from tapgate.gates.oracle.graph.nodes import Context, Node, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Arithmetic, Context, Node, Role, Stage
+from tapgate.gates.oracle.graph.order import in_order, rows_at_once
 from tapgate.gates.oracle.graph.timeline import RowChunk
-from tapgate.gates.oracle.weights.gguf import Weights
-
-# Of the widest tap, in one batch of rows. A CPU decodes slowly, so it takes more rows for each decoding.
-ELEMENTS_AT_ONCE = {"cuda": 1 << 21, "cpu": 1 << 24}
-LEAST_ROWS = 32
+from tapgate.gates.oracle.weights import Weights
 
 
 class Evaluator:
     """Holds each value from when it is computed or read until its last use."""
 
-    def __init__(self, run: Run, plan: Plan, weights: Weights) -> None:
-        self.run, self.plan, self._weights = run, plan, weights
+    def __init__(self, run: Run, plan: Plan, weights: Weights, arithmetic: Arithmetic = Estimated) -> None:
+        self.run, self.plan, self._weights, self._arithmetic = run, plan, weights, arithmetic
         self._values: dict[Input, Estimate] = {}
         self._uses = plan.uses.copy()
         self.order_in_doubt: dict[RowChunk, Tensor] = {}  # the rows of the last routing whose order is nearly tied
 
     def evaluate(
-        self, stage: Stage, node: Node, pieces: Sequence[RowChunk], last_rows: Mapping[RowChunk, int] | None = None
+        self, stage: Stage, node: Node, chunks: Sequence[RowChunk], last_rows: Mapping[RowChunk, int] | None = None
     ) -> dict[RowChunk, Estimate]:
-        """The node at those of these pieces that the plan computes. A head takes only each piece's `last_rows`."""
-        pieces = [piece for piece in pieces if (node.name, piece) in self.plan.computed]
-        if not pieces:
+        """The node at those of these chunks that the plan computes. A head takes only each chunk's `last_rows`."""
+        chunks = [chunk for chunk in chunks if (node.name, chunk) in self.plan.computed]
+        if not chunks:
             return {}
-        inputs = [[self._take(item) for item in self.plan.inputs[node.name, piece]] for piece in pieces]
-        rows = [last_rows[piece] if last_rows else piece.rows for piece in pieces]
+        inputs = [[self._take(item) for item in self.plan.inputs[node.name, chunk]] for chunk in chunks]
+        rows = [last_rows[chunk] if last_rows else chunk.rows for chunk in chunks]
         if last_rows:
             inputs = [[x[-count:] for x in given] for given, count in zip(inputs, rows, strict=True)]
-        context = Context(self._weights, stage.layer, self.run.precision_of(pieces[0]), pieces)
-        result = node.compute(context, *(concat(column) for column in zip(*inputs, strict=True)))
-        parts = dict(zip(pieces, result.split(rows) if len(pieces) > 1 else [result], strict=True))
-        for piece, part in parts.items():
-            if node.role is Role.CHOICE and not self.plan.taps.has(node.name, piece):
-                self.order_in_doubt[piece] = part.variance.amax(1)
-            if self._uses[node.name, piece, None]:
-                self._values[node.name, piece, None] = part
+        context = Context(self._weights, stage.layer, self.run.precision_of(chunks[0]), chunks, self._arithmetic)
+        result = node.evaluate(context, *(concat(column) for column in zip(*inputs, strict=True)))
+        parts = dict(zip(chunks, result.split(rows) if len(chunks) > 1 else [result], strict=True))
+        for chunk, part in parts.items():
+            if node.role is Role.CHOICE and not self.plan.taps.has(node.name, chunk):
+                self.order_in_doubt[chunk] = part.variance.amax(1)
+            if self._uses[node.name, chunk, None]:
+                self._values[node.name, chunk, None] = part
         return parts
 
-    def tap(self, name: str, piece: RowChunk) -> Estimate:
+    def tap(self, name: str, chunk: RowChunk) -> Estimate:
         """The run's own tap, kept if a later op needs it."""
-        item = (name, piece, self.plan.taps)
-        value = self._values.get(item) or self.plan.taps.read(name, piece)
+        item = (name, chunk, self.plan.taps)
+        value = self._values.get(item) or self.plan.taps.read(name, chunk)
         if self._uses[item]:
             self._values[item] = value
         return value
 
     def _take(self, item: Input) -> Estimate:
-        name, piece, taps = item
+        name, chunk, taps = item
         if taps and item not in self._values:
-            self._values[item] = taps.read(name, piece)
+            self._values[item] = taps.read(name, chunk)
         self._uses[item] -= 1
         return self._values[item] if self._uses[item] else self._values.pop(item)
 
 
 def batches(
-    stage: Stage, pieces: Sequence[RowChunk], evaluators: Sequence[Evaluator], device: str
+    stage: Stage, chunks: Sequence[RowChunk], evaluators: Sequence[Evaluator], device: str
 ) -> Iterator[tuple[Node, list[RowChunk]]]:
-    """The stage's nodes with the pieces to compute together, in an order in which every input is ready."""
+    """The stage's nodes with the chunks to compute together, in an order in which every input is ready."""
     busy = [
-        piece
-        for piece in pieces
-        if piece.graph == stage.graph
-        and any((node.name, piece) in evaluator.plan.computed for evaluator in evaluators for node in stage.nodes)
+        chunk
+        for chunk in chunks
+        if chunk.graph == stage.graph
+        and any((node.name, chunk) in evaluator.plan.computed for evaluator in evaluators for node in stage.nodes)
     ]
     for wave in _waves(stage, busy, evaluators, device):
-        for by_piece, group in itertools.groupby(stage.nodes, lambda node: node.reach is not None):
-            nodes = list(group)
-            for together in [[piece] for piece in wave] if by_piece else [wave]:
-                yield from ((node, together) for node in nodes)
+        yield from in_order(stage, wave)
 
 
 def _waves(
-    stage: Stage, pieces: Sequence[RowChunk], evaluators: Sequence[Evaluator], device: str
+    stage: Stage, chunks: Sequence[RowChunk], evaluators: Sequence[Evaluator], device: str
 ) -> Iterator[list[RowChunk]]:
-    widest = max(math.prod(node.shape) for node in stage.nodes if not node.state)
-    limit = max(LEAST_ROWS, ELEMENTS_AT_ONCE[device] // widest)
+    limit = rows_at_once(stage, device)
     wave: list[RowChunk] = []
-    for piece in pieces:
+    for chunk in chunks:
         if wave and (
-            sum(other.rows for other in wave) + piece.rows > limit
-            or any(evaluator.run.precision_of(piece) != evaluator.run.precision_of(wave[0]) for evaluator in evaluators)
-            or any(_fed_by_oracle(stage, piece, evaluator.plan) for evaluator in evaluators)
+            sum(other.rows for other in wave) + chunk.rows > limit
+            or any(evaluator.run.precision_of(chunk) != evaluator.run.precision_of(wave[0]) for evaluator in evaluators)
+            or any(_fed_by_oracle(stage, chunk, evaluator.plan) for evaluator in evaluators)
         ):
             yield wave
             wave = []
-        wave.append(piece)
+        wave.append(chunk)
     if wave:
         yield wave
 
 
-def _fed_by_oracle(stage: Stage, piece: RowChunk, plan: Plan) -> bool:
+def _fed_by_oracle(stage: Stage, chunk: RowChunk, plan: Plan) -> bool:
     """Whether a chained step waits for the whole of the step before it."""
-    feeds = (plan.inputs.get((node.name, piece), ()) for node in stage.nodes if node.role is Role.CARRIED)
-    return piece.chained and any(taps is None for feed in feeds for _, _, taps in feed)
+    feeds = (plan.inputs.get((node.name, chunk), ()) for node in stage.nodes if node.role is Role.CARRIED)
+    return chunk.chained and any(taps is None for feed in feeds for _, _, taps in feed)

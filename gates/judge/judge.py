@@ -13,11 +13,11 @@ from tapgate.gates.judge.diagnose.hypotheses import Hypotheses
 from tapgate.gates.judge.evaluate import Evaluator
 from tapgate.gates.judge.outcome import Judgement
 from tapgate.gates.judge.runs import Run, VersusReference
-from tapgate.gates.judge.tap_reader import Taps, nodes_by_name
+from tapgate.gates.judge.tap_reader import Taps
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.graph.nodes import Key, Role
 from tapgate.gates.oracle.graph.timeline import Timeline
-from tapgate.gates.oracle.qwen35 import stages
+from tapgate.gates.oracle.taps import nodes_by_name, stages
 from tapgate.gates.oracle.weights.gguf import Weights
 from tapgate.gates.verdict import Failure
 from tapgate.model.errors import BadInput
@@ -81,7 +81,7 @@ class Judge:
         return Taps(run.source, self._spec, self._weights.device)
 
     def _explained(self, run: Run, only: str | None = None) -> Check:
-        pieces = Timeline(run.source.steps, run.pairing, self._spec.vocab).pieces
+        pieces = Timeline(run.source.steps, run.pairing, self._spec.vocab).chunks
         plan = Plan(self._stages, pieces, self._taps(run), run.spans)
         plan.aim(key for key in plan.judgeable() if only in (None, key[0]))
         return OracleCheck(pieces, Evaluator(run, plan, self._weights))
@@ -89,7 +89,7 @@ class Judge:
     def _held(self, job: VersusReference) -> Check:
         run = job.run
         reference = replace(job.reference, source=Aligned(job.reference, run, self._spec))
-        pieces = Timeline(run.source.steps, run.pairing, self._spec.vocab).pieces
+        pieces = Timeline(run.source.steps, run.pairing, self._spec.vocab).chunks
         ours, theirs = self._taps(run), self._taps(reference)
         plans = (
             Plan(self._stages, pieces, ours, run.spans, starts=theirs if job.forced else ours),

@@ -1,7 +1,6 @@
-"""A source's taps in the oracle's terms: by piece, in float64, in the node's shape."""
+"""A source's taps in the oracle's terms: by chunk, in float64, in the node's shape."""
 
 import math
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,16 +9,10 @@ from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.error.precision import rounding
 from tapgate.gates.oracle.graph.nodes import Node, Role, Stage
 from tapgate.gates.oracle.graph.timeline import RowChunk
-from tapgate.gates.oracle.qwen35 import stages
-from tapgate.gates.oracle.weights.gguf import upload
+from tapgate.gates.oracle.taps import nodes_by_name
+from tapgate.gates.oracle.weights import upload
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource
-
-
-@cache
-def nodes_by_name(spec: Spec) -> dict[str, tuple[Node, Stage]]:
-    """Every node, in graph order."""
-    return {node.name: (node, stage) for stage in stages(spec) for node in stage.nodes}
 
 
 class Taps:
@@ -32,29 +25,27 @@ class Taps:
         self._last: tuple[tuple[int, str], Tensor] | None = None
         self.problems: dict[tuple[int, str], str] = {}
 
-    def judges(self, stage: Stage, piece: RowChunk) -> bool:
+    def judges(self, stage: Stage, chunk: RowChunk) -> bool:
         """False where the source keeps taps only as history, or as another layer's input."""
         layers = self.source.info.layers
-        tapped = piece.step is None or self.source.steps[piece.step].tapped
+        tapped = chunk.step is None or self.source.steps[chunk.step].tapped
         return tapped and (layers is None or stage.layer < 0 or stage.layer in layers)
 
-    def has(self, name: str, piece: RowChunk) -> bool:
-        if piece.step is None or name not in self._names[piece.step]:
+    def has(self, name: str, chunk: RowChunk) -> bool:
+        if chunk.step is None or name not in self._names[chunk.step]:
             return False
         node = self._nodes[name][0]
-        if node.state:
-            return piece.offset == 0 if node.role is Role.CARRIED else piece.last
-        if node.role is Role.HEAD and not piece.last:
-            return len(self._whole(piece.step, node)) > 1
-        return node.role is not Role.HIDDEN
+        if node.role is Role.HEAD and not chunk.last:
+            return len(self._whole(chunk.step, node)) > 1
+        return node.shows_at(chunk)
 
-    def read(self, name: str, piece: RowChunk) -> Estimate:
+    def read(self, name: str, chunk: RowChunk) -> Estimate:
         """The tap, with the variance of its own type if that is coarser than f32. A head may give its last row only."""
-        assert piece.step is not None
+        assert chunk.step is not None
         node = self._nodes[name][0]
-        tap = self._whole(piece.step, node)
+        tap = self._whole(chunk.step, node)
         if not node.state and len(tap) > 1:
-            tap = tap[piece.offset : piece.offset + piece.rows]
+            tap = tap[chunk.offset : chunk.offset + chunk.rows]
         value = upload(tap, self._device).double()
         if node.role is Role.CHOICE:
             return Estimate.exact(value.nan_to_num().clamp(0, self._spec.experts - 1).long())

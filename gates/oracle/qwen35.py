@@ -188,10 +188,6 @@ def routed_experts(layer: Layer, x: Node) -> Node:
     )
 
 
-def rope(c: Context, x: Estimate, spec: Spec | None = None) -> Estimate:
-    return c.rope(x, spec)
-
-
 def tap_names(spec: Spec, graph: str) -> list[str]:
     nodes = (node for stage in stages(spec) if stage.graph == graph for node in stage.nodes)
     return [node.name for node in nodes if node.role is not Role.HIDDEN]

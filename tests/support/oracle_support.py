@@ -2,17 +2,9 @@
 
 from functools import cache
 
-import torch
-
 from tapgate.gates.judge import Judge, Run
-from tapgate.gates.judge.dependencies import Plan
-from tapgate.gates.judge.evaluate import Evaluator, batches
-from tapgate.gates.judge.tap_reader import Taps
 from tapgate.gates.oracle.error.precision import LLAMA_CPP, Precision
-from tapgate.gates.oracle.graph.nodes import Role
-from tapgate.gates.oracle.graph.timeline import Timeline
-from tapgate.gates.oracle.qwen35 import stages
-from tapgate.gates.oracle.weights import Weights
+from tapgate.gates.oracle.forward import Oracle, Variant
 from tapgate.model.file import open_model
 from tapgate.refsets import defaults
 from tapgate.refsets.source import MemoryTaps
@@ -56,22 +48,4 @@ def step(graph, start, tokens, keep=None, slot=0, **options):
 
 def run_graph(model, steps, graph=None, pairing="zero-row"):
     """Every tap, in float64, of an engine that computes `graph`."""
-    taps, graph = MemoryTaps(), graph or stages(model.spec)
-    for each in steps:
-        taps.add(each, {})
-    pieces = Timeline(steps, pairing, model.spec.vocab).pieces
-    plan = Plan(graph, pieces, Taps(taps, model.spec, torch.device("cpu")), spans=True)
-    plan.aim(plan.inputs)
-    walk = Evaluator(Run(taps, F32), plan, Weights(model, "cpu"))
-    for stage in graph:
-        for node, together in batches(stage, pieces, [walk], "cpu"):
-            for piece, result in walk.evaluate(stage, node, together).items():
-                if piece.step is not None and node.role is not Role.HIDDEN:
-                    found = taps.taps[piece.step]
-                    if node.state and node.role is Role.CARRIED:
-                        found.setdefault(node.name, result.value)
-                    elif node.state or piece.offset == 0:
-                        found[node.name] = result.value
-                    else:
-                        found[node.name] = torch.cat([found[node.name], result.value])
-    return taps
+    return Oracle(model).run(steps, pairing=pairing, variant=Variant(stages=graph))

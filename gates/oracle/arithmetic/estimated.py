@@ -24,14 +24,17 @@ class Estimated(Exact):
     def parameter(self, value: Tensor) -> Estimate:
         return Estimate(value, self.precision.result(value.square(), f32_units=pins.FUNCTION_UNITS))
 
+    def cast(self, x: Estimate) -> Estimate:
+        return x.widened(self.precision.result(x.value.square()))
+
     def join(self, parts: Sequence[Estimate]) -> Estimate:
-        return self._cast(concat(parts, 1))
+        return self.cast(concat(parts, 1))
 
     def handed_over(self, hidden: Estimate) -> Estimate:
-        return hidden if self.precision.working == torch.float32 else self._cast(hidden)
+        return hidden if self.precision.working == torch.float32 else self.cast(hidden)
 
     def stored_window(self, window: Estimate) -> Estimate:
-        return self._cast(self.loaded_state(window))
+        return self.cast(self.loaded_state(window))
 
     def loaded_state(self, state: Estimate) -> Estimate:
         if isinstance(state, delta_rule.State):  # the oracle computed it, with this rounding
@@ -100,6 +103,3 @@ class Estimated(Exact):
         if not chosen.variance.any():
             return mixed
         return routing.allow_swaps(mixed, chosen.value, routing.scores(logits, self.precision), experts, scale)
-
-    def _cast(self, x: Estimate) -> Estimate:
-        return x.widened(self.precision.result(x.value.square()))

@@ -33,6 +33,10 @@ class Exact:
         """A weight that an engine may compute at load time."""
         return Estimate.exact(value)
 
+    def cast(self, x: Estimate) -> Estimate:
+        """To the type of this op's results."""
+        return self.result(x.value)
+
     def join(self, parts: Sequence[Estimate]) -> Estimate:
         return concat(parts, 1)
 

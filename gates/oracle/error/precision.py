@@ -1,11 +1,12 @@
 """What an engine declares that it rounds, and the variance of each kind of rounding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from tapgate.gates import pins
+from tapgate.refsets.source import precision_of_op
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -56,10 +57,17 @@ class Precision:
 
     activations: str = "f32"  # f32, f16, bf16, or ggml: f32, rounded for each matmul as its weights' type demands
     state: str = "f32"
-    kv: str = "f16"  # a float, or q8_0
+    kv: str = "f16"  # a float, fp8, q8_0 or q4_0
     operands_only: bool = False  # 16-bit activations are only the operands of matmuls and attention
     exact_cache: bool = False  # every key and value is read back from the cache, rounded to nearest
     exact_angles: bool = False  # RoPE angles come from float64
+    accumulation: str = "f32"  # of the sums in matmuls and attention
+    ops: tuple[tuple[str, str], ...] = ()  # (pattern of tap names, activations) for ops that differ from the rest
+
+    def of_op(self, *names: str) -> "Precision":
+        """The precision of the op that has these taps."""
+        own = next(filter(None, (precision_of_op(self.ops, name) for name in names)), self.activations)
+        return self if own == self.activations else replace(self, activations=own)
 
     @property
     def working(self) -> torch.dtype:
@@ -84,7 +92,10 @@ class Precision:
         return summing(terms) + truncation**2
 
     def __str__(self) -> str:
-        return f"{self.activations} activations, {self.state} state, {self.kv} KV cache"
+        parts = [f"{self.activations} activations", f"{self.state} state", f"{self.kv} KV cache"]
+        if self.accumulation != "f32":
+            parts.append(f"{self.accumulation} accumulation")
+        return ", ".join([*parts, *(f"{pattern} in {own}" for pattern, own in self.ops)])
 
 
 ENGINE = Precision(operands_only=True, exact_cache=True, exact_angles=True)

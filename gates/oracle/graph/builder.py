@@ -130,18 +130,19 @@ class Layer:
     def delta_rule(self, op: str, rule: history.DeltaRule, *rows: Node, state_in: str, state_out: str) -> Node:
         """The delta rule on these rows, with taps for the state that it takes over and hands on."""
         heads, width = self.spec.value_heads, self.spec.delta_dim
-        shape, kind = (heads, width, width), Kind.DELTA_RULE
-        state = self._carried(state_in, state_out, shape, lambda *inputs: rule(*inputs).state, *rows)
+        shape, aliases = (heads, width, width), (self.name(op), self.name(state_out))
+        state = self._carried(state_in, state_out, shape, lambda *inputs: rule(*inputs).state, *rows, aliases=aliases)
+        shared: dict[str, Any] = {"kind": Kind.DELTA_RULE, "aliases": aliases}
         scan = self._in_step(
-            "delta_rule", rule, state, *rows, shape=heads * width, head_dim=width, role=Role.HIDDEN, kind=kind
+            "delta_rule", rule, state, *rows, shape=heads * width, head_dim=width, role=Role.HIDDEN, **shared
         )
-        y = self._in_step(op, lambda c, scan: scan.flat(), scan, kind=kind)
-        self._in_step(state_out, lambda c, scan: scan.state, scan, shape=shape, state=True, kind=kind)
+        y = self._in_step(op, lambda c, scan: scan.flat(), scan, **shared)
+        self._in_step(state_out, lambda c, scan: scan.state, scan, shape=shape, state=True, **shared)
         return y
 
-    def _carried(self, incoming: str, outgoing: str, shape: tuple[int, ...], advance: Op, *rows: Node) -> Node:
-        carried = history.Carried(shape, self.name(incoming), self.name(outgoing), tuple(x.name for x in rows), advance)
-        return self.tap(incoming, carried, shape=shape, role=Role.CARRIED, state=True, kind=Kind.COPY)
+    def _carried(self, op: str, outgoing: str, shape: tuple[int, ...], advance: Op, *rows: Node, **fields: Any) -> Node:
+        carried = history.Carried(shape, self.name(op), self.name(outgoing), tuple(x.name for x in rows), advance)
+        return self.tap(op, carried, shape=shape, role=Role.CARRIED, state=True, kind=Kind.COPY, **fields)
 
     def _in_step(self, op: str, compute: Op, *inputs: Node, **fields: Any) -> Node:
         """An op that reads no other rows itself, but must not run across steps."""

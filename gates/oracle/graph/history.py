@@ -31,10 +31,6 @@ class DeltaRule:
         return c.math.delta_rule(state, q, k, qkv.heads(width)[:, -heads:], gate, beta, update=self.update)
 
 
-def scan(c: Context, state: Estimate, *rows: Estimate, update: ops.Update = ops.delta_step) -> Scan:
-    return DeltaRule(ops.tile_heads, update)(c, state, *rows)
-
-
 def slide(c: Context, window: Estimate, x: Estimate) -> Estimate:
     """The conv window after these rows."""
     return c.math.stored_window(concat([window, x])[-len(window.value) :])

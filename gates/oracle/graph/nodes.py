@@ -1,7 +1,7 @@
 """What the oracle's graph is made of."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from functools import cached_property
 
@@ -29,10 +29,6 @@ class Context:
     precision: Precision
     chunks: Sequence[RowChunk]
     arithmetic: Arithmetic = Estimated
-
-    @property
-    def pieces(self) -> Sequence[RowChunk]:
-        return self.chunks
 
     @property
     def spec(self) -> Spec:
@@ -133,9 +129,18 @@ class Node:
     head_dim: int | None = None  # its last axis is whole heads of this width
     cached: bool = False  # it goes into the KV cache
     waypoint: int = 0  # how evenly a tap here splits a layer, from 1, the best, to 3; 0 if it does not
+    aliases: tuple[str, ...] = ()  # other taps of the same kernel: a precision that is declared for them holds here too
 
     def needs(self, chunk: RowChunk) -> list[Key]:
         return [(name, chunk) for name in self.inputs] + (self.reach(chunk) if self.reach else [])
+
+    def evaluate(self, c: Context, *inputs: Estimate) -> Estimate:
+        """`compute`, in this op's own precision. An op whose type differs from the rest first casts its inputs."""
+        if (own := c.precision.of_op(self.name, *self.aliases)) is c.precision:
+            return self.compute(c, *inputs)
+        c = replace(c, precision=own)
+        plain = [type(x) is Estimate and x.value.is_floating_point() for x in inputs]
+        return self.compute(c, *(c.math.cast(x) if cast else x for x, cast in zip(inputs, plain, strict=True)))
 
     def shows_at(self, chunk: RowChunk) -> bool:
         """Whether a step's tap covers this chunk. A state's tap is at the step's first chunk or at its last."""

@@ -3,6 +3,7 @@
 Long steps are cut into chunks, so that the memory for judging does not grow with a step's length.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from tapgate.model.errors import BadInput
 from tapgate.refsets.steps import Step
 
 CHUNK_ROWS = 64
+UNTAPPED_CHUNK_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,9 @@ class Rows:
     stop: int
 
     @property
-    def piece(self) -> "RowChunk":
-        return self.chunk
+    def end(self) -> int:
+        """The position after them."""
+        return self.chunk.start + self.stop
 
 
 History = tuple[Rows, ...]  # consecutive positions
@@ -52,22 +55,21 @@ class RowChunk:
 
 
 def _between(history: History, start: int, stop: int) -> History:
-    """Positions start to stop of a history that begins at position 0."""
-    found, position = [], 0
-    for rows in history:
-        first, last = max(start - position, 0), min(stop - position, rows.stop - rows.start)
-        if first < last:
-            found.append(
-                rows
-                if last - first == rows.stop - rows.start
-                else Rows(rows.chunk, rows.start + first, rows.start + last)
-            )
-        position += rows.stop - rows.start
-    return tuple(found)
+    """The rows of a history from position `start` to `stop`."""
+    first = bisect_right(history, start, key=lambda rows: rows.end)
+    last = bisect_left(history, stop, key=lambda rows: rows.chunk.start + rows.start)
+    if start >= stop or first >= last:
+        return ()
+
+    def clipped(rows: Rows) -> Rows:
+        return Rows(rows.chunk, max(rows.start, start - rows.chunk.start), min(rows.stop, stop - rows.chunk.start))
+
+    ends = clipped(history[first]), clipped(history[last - 1])
+    return ends[:1] if last - first == 1 else (ends[0], *history[first + 1 : last - 1], ends[1])
 
 
 def _length(history: History) -> int:
-    return sum(rows.stop - rows.start for rows in history)
+    return history[-1].end - history[0].chunk.start - history[0].start if history else 0
 
 
 def _tokens(history: History) -> tuple[int, ...]:
@@ -80,7 +82,6 @@ class Timeline:
     def __init__(self, steps: Sequence[Step], pairing: str, vocab: int) -> None:
         self.steps = steps
         self.chunks: list[RowChunk] = []
-        self.pieces = self.chunks
         self._shift = int(pairing == "shifted")
         self._written: dict[tuple[str, int], History] = defaultdict(tuple)
         self._kept: dict[int, int] = defaultdict(int)  # trunk rows of each slot
@@ -93,6 +94,8 @@ class Timeline:
                 self._draft(index, step)
 
     def _trunk(self, index: int, step: Step) -> None:
+        if step.prefix_from is not None:
+            self._take_prefix(index, step.slot, step.prefix_from, step.start)
         if step.start not in (0, self._kept[step.slot]):
             raise BadInput(
                 f"step {index} starts at position {step.start}, but its slot has kept {self._kept[step.slot]} rows"
@@ -101,6 +104,13 @@ class Timeline:
             self._written["draft", step.slot] = ()
         self._add(index, step, ())
         self._kept[step.slot] = step.start + step.keep
+
+    def _take_prefix(self, index: int, slot: int, source: int, rows: int) -> None:
+        if rows > self._kept[source]:
+            raise BadInput(f"step {index} takes {rows} rows from slot {source}, which has kept {self._kept[source]}")
+        for graph in ("trunk", "draft"):
+            self._written[graph, slot] = _between(self._written[graph, source], 0, rows)
+        self._kept[slot] = rows
 
     def _draft(self, index: int, step: Step) -> None:
         written = _length(self._written["draft", step.slot])
@@ -131,7 +141,8 @@ class Timeline:
         first, kept = step.start + self._shift, self._kept[step.slot]
         known = _tokens(_between(self._written["trunk", step.slot], first, min(first + step.keep, kept)))
         if self._shift and step.keep > 1 and first + step.keep == kept + 1:  # the next prompt chunk's first token
-            later = (s for s in self.steps[index:] if s.graph == "trunk" and s.slot == step.slot)
+            rest = (self.steps[i] for i in range(index, len(self.steps)))
+            later = (s for s in rest if s.graph == "trunk" and s.slot == step.slot)
             if (following := next(later, None)) and following.start == kept:
                 known += following.tokens[:1]
         return known + step.tokens[len(known) :]
@@ -139,8 +150,8 @@ class Timeline:
     def _add(self, index: int | None, step: Step, feed: History) -> None:
         written = self._written[step.graph, step.slot]
         history = _between(written, 0, step.start)
-        size = CHUNK_ROWS if step.tapped else step.rows
-        zeros = step.rows - _length(feed)
+        size = CHUNK_ROWS if step.tapped else UNTAPPED_CHUNK_ROWS
+        fed = feed[-1].end - step.rows if feed else 0  # the position of the hidden row that feeds the first row
         for offset in range(0, step.rows, size):
             chunk = RowChunk(
                 index=len(self.chunks),
@@ -152,7 +163,7 @@ class Timeline:
                 tokens=step.tokens[offset : offset + size],
                 start=step.start + offset,
                 earlier=history,
-                feed=_between(feed, offset - zeros, offset + size - zeros),
+                feed=_between(feed, fed + offset, fed + offset + size),
                 chained=step.chained,
                 replaces=written[-1] if written and not history else None,
             )

@@ -24,19 +24,19 @@ from tapgate.gates.oracle.graph.timeline import History, RowChunk, Rows
 WRONG_TOKEN = KNOWN_FAULTS["last_draft_row_takes_a_prediction"].title
 
 
-def _without_prompt(piece: RowChunk) -> History:
+def _without_prompt(chunk: RowChunk) -> History:
     """The cache without the rows that no step wrote or, if there are none, without its first step's."""
-    steps = [rows.piece.step for rows in piece.earlier]
-    lost = None if None in steps or not steps or steps[0] == piece.step else steps[0]
-    return (*(rows for rows in piece.earlier if rows.piece.step != lost), Rows(piece, 0, piece.rows))
+    steps = [rows.chunk.step for rows in chunk.earlier]
+    lost = None if None in steps or not steps or steps[0] == chunk.step else steps[0]
+    return (*(rows for rows in chunk.earlier if rows.chunk.step != lost), Rows(chunk, 0, chunk.rows))
 
 
 def _with_zeros_for_prompt(right: Attention, c: Context, q: Estimate, *cached: Estimate) -> Estimate:
     """The rows that `_without_prompt` drops are there, as zeros."""
-    written = {rows.piece for rows in _without_prompt(c.pieces[0])}
-    pieces = [piece for _, piece in right.reach(c.pieces[0])]
+    written = {rows.chunk for rows in _without_prompt(c.chunks[0])}
+    chunks = [chunk for _, chunk in right.reach(c.chunks[0])]
     return right(
-        c, q, *(x if piece in written else x.map(torch.zeros_like) for x, piece in zip(cached, pieces, strict=True))
+        c, q, *(x if chunk in written else x.map(torch.zeros_like) for x, chunk in zip(cached, chunks, strict=True))
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tapgate.gates.judge.diagnose.signatures.known import KNOWN_FAULTS
-from tapgate.gates.oracle import qwen35
+from tapgate.gates.oracle import taps
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.nodes import Context, Node, Op, Stage
 from tapgate.model.file import ModelFile
@@ -37,7 +37,7 @@ class Fault:
     def inject(self, model: ModelFile) -> tuple[tuple[Stage, ...], set[str]]:
         """The faulty graph, and the names of the nodes that differ: none if the model cannot have the fault."""
         stages, changed = [], set()
-        for stage in qwen35.stages(model.spec):
+        for stage in taps.stages(model.spec):
             nodes = list(stage.nodes)
             if self.graph in (None, stage.graph) and self.possible(model.spec):
                 for index, node in enumerate(nodes):
@@ -79,8 +79,10 @@ def gains_plus(shift: float) -> Change:
         def weight(self, name: str) -> Tensor:
             return super().weight(name) + shift
 
-    return instead(lambda right, c, *inputs: right(Shifted(c.weights, c.layer, c.precision, c.pieces), *inputs))
+    return instead(
+        lambda right, c, *inputs: right(Shifted(c.weights, c.layer, c.precision, c.chunks, c.arithmetic), *inputs)
+    )
 
 
 def rope_of(other: Callable[[Spec], Spec]) -> Change:
-    return instead(lambda right, c, x: qwen35.rope(c, x, other(c.spec)))
+    return instead(lambda right, c, x: c.rope(x, other(c.spec)))

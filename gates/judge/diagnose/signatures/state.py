@@ -16,39 +16,39 @@ _CONV, _STATE, _BOTH = ("conv_states",), ("state_predelta",), ("conv_states", "s
 _NO_CARRY = "second_chunk_ignores_carried_state"
 
 
-def _after_rejected_rows(piece: RowChunk) -> Rows | None:
-    rows = committed(piece)
-    return rows and Rows(rows.piece, 0, rows.piece.rows)
+def _after_rejected_rows(chunk: RowChunk) -> Rows | None:
+    rows = committed(chunk)
+    return rows and Rows(rows.chunk, 0, rows.chunk.rows)
 
 
-def _verified_pass(piece: RowChunk) -> RowChunk | None:
+def _verified_pass(chunk: RowChunk) -> RowChunk | None:
     """The step before this one, if it had several rows and did not start the slot."""
-    rows = committed(piece)
-    if rows and piece.offset == rows.piece.offset == 0 and rows.piece.rows > 1 and rows.piece.start > 0:
-        return rows.piece
+    rows = committed(chunk)
+    if rows and chunk.offset == rows.chunk.offset == 0 and rows.chunk.rows > 1 and rows.chunk.start > 0:
+        return rows.chunk
     return None
 
 
-def _first_snapshot(piece: RowChunk) -> Rows | None:
-    verified = _verified_pass(piece)
-    return Rows(verified, 0, 1) if verified and piece.rows == 1 else committed(piece)
+def _first_snapshot(chunk: RowChunk) -> Rows | None:
+    verified = _verified_pass(chunk)
+    return Rows(verified, 0, 1) if verified and chunk.rows == 1 else committed(chunk)
 
 
-def _before_verified_pass(piece: RowChunk) -> Rows | None:
-    return committed(_verified_pass(piece) or piece)
+def _before_verified_pass(chunk: RowChunk) -> Rows | None:
+    return committed(_verified_pass(chunk) or chunk)
 
 
-def _afresh_for_a_chunk(piece: RowChunk) -> Rows | None:
-    return None if piece.rows > 1 and piece.offset == 0 else committed(piece)
+def _afresh_for_a_chunk(chunk: RowChunk) -> Rows | None:
+    return None if chunk.rows > 1 and chunk.offset == 0 else committed(chunk)
 
 
 def _from_zeros_for_a_chunk(right: Op, c: Context, carried: Estimate, *rows: Estimate) -> Estimate:
     """The state is there, and its tap is right, but the op does not read it."""
-    return right(c, carried if _afresh_for_a_chunk(c.pieces[0]) else carried.map(torch.zeros_like), *rows)
+    return right(c, carried if _afresh_for_a_chunk(c.chunks[0]) else carried.map(torch.zeros_like), *rows)
 
 
-def _inherited(piece: RowChunk) -> Rows | None:
-    return committed(piece) or piece.replaces
+def _inherited(chunk: RowChunk) -> Rows | None:
+    return committed(chunk) or chunk.replaces
 
 
 def _forms(fault: str, before: Before, *forms: tuple[str, ...]) -> list[Fault]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +18,9 @@ from tapgate.gates.judge.diagnose.signatures.fault import (
     then,
 )
 from tapgate.gates.oracle import ops
-from tapgate.gates.oracle.error.delta_rule import delta_rule
 from tapgate.gates.oracle.error.estimate import Estimate
-from tapgate.gates.oracle.graph import history
 from tapgate.gates.oracle.graph.nodes import Context, Node, Op, Stage
-from tapgate.gates.oracle.weights.gguf import Weights
+from tapgate.gates.oracle.weights import Weights
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
 
@@ -54,11 +53,12 @@ def _of_mean(squares: Tensor, eps: float) -> Tensor:
     return (squares.mean(-1, keepdim=True) + eps).sqrt()
 
 
-def _grouped_heads(right: Op, c: Context, state: Estimate, *rows: Estimate) -> Estimate:
-    q, k, mixed, gate, beta = rows
-    width, group = c.spec.delta_dim, c.spec.value_heads // c.spec.key_heads
-    q, k = (x.heads(width).map(lambda t: t.repeat_interleave(group, 1)) for x in (q, k))
-    return delta_rule(state, q, k, mixed.heads(width)[:, 2 * c.spec.key_heads :], gate, beta, c.precision)
+def _delta_rule_with(**fields: Any) -> Change:
+    def change(node: Node, stage: Stage, model: ModelFile) -> Node:
+        right: Any = node.compute
+        return replace(node, compute=replace(right, **fields))
+
+    return change
 
 
 def _delta_output_in_f16(node: Node, stage: Stage, model: ModelFile) -> Node | None:
@@ -71,8 +71,8 @@ def _bf16(x: Tensor) -> Tensor:
     return x.bfloat16().double()
 
 
-def _bf16_at_every_row(right: Op, c: Context, *inputs: Estimate) -> Estimate:
-    return history.scan(c, *inputs, update=lambda *row: _bf16(ops.delta_step(*row)))
+def _step_in_bf16(*row: Tensor) -> Tensor:
+    return _bf16(ops.delta_step(*row))
 
 
 def _as_q4_k(skipped: range) -> Change:
@@ -117,7 +117,7 @@ FAULTS = (
     Fault(
         "value_heads_read_as_grouped",
         ("delta_rule",),
-        instead(_grouped_heads),
+        _delta_rule_with(share_heads=ops.group_heads),
         possible=lambda spec: 1 < spec.key_heads < spec.value_heads,
     ),
     Fault("norm_gains_get_one_twice", NORMS, gains_plus(1)),
@@ -136,7 +136,7 @@ FAULTS = (
     Fault("delta_output_in_f16", ("attn_output",), _delta_output_in_f16),
     Fault(_BF16_STATE, ("new_state",), then(_bf16)),
     Fault(_BF16_STATE, ("state_predelta",), then(_bf16)),
-    Fault(_BF16_STATE, ("delta_rule",), instead(_bf16_at_every_row), shows_at="new_state"),
+    Fault(_BF16_STATE, ("delta_rule",), _delta_rule_with(update=_step_in_bf16), shows_at="new_state"),
     *(
         Fault("q5_k_experts_decoded_as_q4_k", ("ffn_moe_gate", "ffn_moe_up", "ffn_moe_down"), _as_q4_k(skipped))
         for skipped in (range(16, 48), range(144, _Q5_K_BYTES))  # the fifth bits, or the block's end
