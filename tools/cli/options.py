@@ -84,7 +84,7 @@ _PLACEMENT = (
     ),
     click.option(
         "--host-memory",
-        "--host-gpu_memory",
+        "--host-room",
         "host_memory",
         type=Size(),
         help="Host memory to use.  [default: what is available]",
