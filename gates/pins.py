@@ -95,6 +95,11 @@ ROPE_ROUNDINGS = 3
 # PIN(2026-12-25): f32 roundings of a state element in one row of the delta rule: its decay, and the write.
 STATE_UPDATE_ROUNDINGS = 2
 
+# PIN(2026-12-25): a chunked delta rule rounds each write, and the chunk's later rows do not correct that. Counted on
+# the value and on what was recalled, this matches an emulation of flash-linear-attention's casts on keys that
+# are alike.
+CHUNKED_WRITE_ROUNDINGS = 1
+
 # PIN(2026-12-25): where the cache's rounding is imitated on an uncertain value, oracle and engine both round it.
 CACHE_ROUNDINGS = 2
 

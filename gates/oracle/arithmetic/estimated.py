@@ -1,6 +1,7 @@
 """Each op's float64 value, with the variance by which a right engine may differ from it. `error/` has the models."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -74,9 +75,13 @@ class Estimated(Exact):
     def conv(self, window: Estimate, x: Estimate, weight: Tensor) -> Estimate:
         return estimate.conv(window, x, weight, self.precision)
 
-    def delta_rule(self, state: Estimate, *rows: Estimate, update: ops.Update = ops.delta_step) -> delta_rule.Scan:
+    def delta_rule(self, state: Estimate, *rows: Estimate, update: ops.Update | None = None) -> delta_rule.Scan:
         q, k, v, gate, beta = rows
-        return delta_rule.delta_rule(state, q, k, v, gate, beta, self.precision, update)
+        scan = delta_rule.delta_rule(state, q, k, v, gate, beta, self.precision)
+        if not update:
+            return scan
+        other = super().delta_rule(state, *rows, update=update)
+        return replace(scan, value=other.value, state=replace(scan.state, value=other.state.value))
 
     def attention(self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], scale: float) -> Estimate:
         return attention.attention(q, keys, values, scale, self.precision)

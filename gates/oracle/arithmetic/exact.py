@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapgate.gates.oracle import ops
+from tapgate.gates.oracle import chunked, ops
 from tapgate.gates.oracle.error import matmul, routing
 from tapgate.gates.oracle.error.delta_rule import Scan
 from tapgate.gates.oracle.error.estimate import Estimate, concat
@@ -87,10 +87,16 @@ class Exact:
     def conv(self, window: Estimate, x: Estimate, weight: Tensor) -> Estimate:
         return self.result(ops.conv(window.value, x.value, weight))
 
-    def delta_rule(self, state: Estimate, *rows: Estimate, update: ops.Update = ops.delta_step) -> Scan:
-        """The rows are q, k, v, the gate and beta, with q and k already given to each value head."""
+    def delta_rule(self, state: Estimate, *rows: Estimate, update: ops.Update | None = None) -> Scan:
+        """The rows are q, k, v, the gate and beta, with q and k already given to each value head.
+
+        `update` replaces the state's update, and the rule then runs a row at a time.
+        """
         q, k, v, gate, beta = (x.value for x in rows)
-        value, last = ops.delta_rule(state.value, q, k, v, gate, beta, update)
+        if update:
+            value, last = ops.delta_rule(state.value, q, k, v, gate, beta, update)
+        else:
+            value, last = chunked.delta_rule(state.value, q, k, v, gate, beta)
         out = self.result(value)
         return Scan(out.value, out.variance, Estimate.exact(last))
 

@@ -82,11 +82,12 @@ class Rounded(Exact):
             return self.multiply(super().rms_norm(x, torch.ones_like(gain), eps), Estimate.exact(gain))
         return super().rms_norm(x, gain, eps)
 
-    def delta_rule(self, state: Estimate, *rows: Estimate, update: ops.Update = ops.delta_step) -> Scan:
+    def delta_rule(self, state: Estimate, *rows: Estimate, update: ops.Update | None = None) -> Scan:
         def rounded_update(*row: Tensor) -> Tensor:
-            return self._stored(update(*row))
+            return self._stored((update or ops.delta_step)(*row))
 
-        scan = super().delta_rule(state, *rows, update=rounded_update if self._casts.state_every_row else update)
+        every_row = self._casts.state_every_row and self.precision.state != "f32"
+        scan = super().delta_rule(state, *rows, update=rounded_update if every_row else update)
         return Scan(scan.value, scan.variance, Estimate.exact(self._stored(scan.state.value)))
 
     def attention(self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], scale: float) -> Estimate:

@@ -22,7 +22,7 @@ class DeltaRule:
     """The delta rule from a state, on the rows of q, k, the conv's output (which ends in v), the gate and beta."""
 
     share_heads: Callable[[Tensor, int], Tensor]  # gives each value head its key head
-    update: ops.Update = ops.delta_step
+    update: ops.Update | None = None  # in place of `ops.delta_step`
 
     def __call__(self, c: Context, state: Estimate, *rows: Estimate) -> Scan:
         heads, width = c.spec.value_heads, c.spec.delta_dim
