@@ -1,46 +1,73 @@
 """A model on disk, under canonical tensor names, so that no caller sees how the file lays it out."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
-from tapgate.model.arch.qwen35 import draft_fallbacks
+from tapgate.model.arch.registry import ARCHITECTURES
 from tapgate.model.errors import BadInput
-from tapgate.model.files.gguf.header import Header, Metadata, shown
+from tapgate.model.files.gguf.header import Header
 from tapgate.model.files.gguf.shards import read_shards
 from tapgate.model.files.gguf.tensors import DRAFT_ONLY, Contents, Stored, read_contents
+from tapgate.model.files.hf.checkpoint import Checkpoint
+from tapgate.model.files.hf.contents import Saved, find_tensors
+from tapgate.model.files.hf.metadata import CheckpointMetadata
+from tapgate.model.files.identity import identity_of
+from tapgate.model.files.messages import naming, shown
 from tapgate.model.spec import Spec
 
-__all__ = ["ModelFile", "Stored", "open_model"]
-
-# A model up to this size is hashed whole. In a larger one, so are the tensors up to the size of a sample.
-_WHOLE_BYTES = 256 << 20
-_SAMPLE_RUNS, _RUN_BYTES = 32, 16 << 10
+__all__ = ["ModelFile", "Saved", "Stored", "open_model"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ModelFile:
-    """An open model. `path` is the first shard if there are several, and `draft_path` the file given with -md."""
+    """An open model. `path` is the first shard or a checkpoint's folder, and `draft_path` the file given with -md."""
 
     path: Path
     draft_path: Path | None
     spec: Spec
-    metadata: Metadata
-    tensors: Mapping[str, Stored]
+    metadata: Mapping[str, Any]  # GGUF's keys; a checkpoint has those of the tokenizer and of sampling
+    tensors: Mapping[str, Stored | Saved]
     no_draft_reason: str | None
     notices: tuple[str, ...]  # what the file has that is ignored
+    paths: tuple[Path, ...] = ()  # every file that the model is read from
+    checkpoint: Checkpoint | None = None
 
     def __repr__(self) -> str:
         return f"ModelFile({str(self.path)!r})"
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.checkpoint is not None
+
+    @property
+    def format(self) -> Literal["gguf", "hf", "mlx"]:
+        return "gguf" if self.checkpoint is None else self.checkpoint.format
+
+    @property
+    def value_head_order(self) -> Literal["tiled", "grouped"]:
+        """The order of the delta layers' value heads in an engine that runs these files. The oracle's is tiled."""
+        return "grouped" if self.is_checkpoint else "tiled"
+
+    def require_gguf(self, reader: str) -> None:
+        """Refuse a checkpoint on behalf of `reader`, such as "tapgate's engine"."""
+        if self.is_checkpoint:
+            raise BadInput(
+                f"{reader} reads only GGUF files, and this model is a checkpoint: "
+                "convert it with llama.cpp's convert_hf_to_gguf.py"
+            )
+
     def raw(self, name: str) -> np.ndarray:
         """Packed rows as uint8 `[..., row_bytes]`: mapped read-only, and strided if the file fuses the tensor."""
-        return self.tensors[name].raw()
+        tensor = self.tensors[name]
+        if not isinstance(tensor, Stored):
+            raise BadInput(f"{name} has no GGUF rows, because this model is a checkpoint")
+        return tensor.raw()
 
     def identity(self) -> str:
         """A SHA-256 of the dimensions and weights. The path, the layout and descriptive keys do not enter it."""
@@ -48,33 +75,70 @@ class ModelFile:
 
     @cached_property
     def _identity(self) -> str:
-        whole = sum(stored.nbytes for stored in self.tensors.values()) <= _WHOLE_BYTES
-        digest = hashlib.sha256(repr(sorted(asdict(self.spec).items())).encode())
-        for name, stored in sorted(self.tensors.items()):
-            digest.update(f"{name} {stored.type} {stored.shape}".encode())
-            raw = stored.raw()
-            small = stored.nbytes <= _SAMPLE_RUNS * _RUN_BYTES or raw.ndim == 1
-            digest.update(np.ascontiguousarray(raw if whole or small else _sample(raw)).data)
-        return digest.hexdigest()
+        return identity_of(self.spec, self.tensors)
 
 
-def _sample(raw: np.ndarray) -> np.ndarray:
-    """Runs of rows spread evenly from the first to the last."""
-    rows = raw.size // raw.shape[-1]
-    run = max(_RUN_BYTES // raw.shape[-1], 1)
-    starts = np.arange(_SAMPLE_RUNS) * (rows - run) // (_SAMPLE_RUNS - 1)
-    return raw[np.unravel_index((starts[:, None] + np.arange(run)).ravel(), raw.shape[:-1])]
+def open_model(path: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None) -> ModelFile:
+    """Open a GGUF file, any one of its shards, or a checkpoint's folder, reading only headers.
+
+    `draft` is a GGUF file that replaces a GGUF model's own draft.
+    """
+    if os.path.isdir(path):
+        with naming(shown(path, 4096)):
+            if draft is not None:
+                raise BadInput("a checkpoint keeps its draft in its own folder: -md goes with a GGUF file")
+            return from_checkpoint(Checkpoint(Path(path)))
+    header, contents = _read(Path(path))
+    if not contents.layers:
+        raise BadInput(f"{shown(path, 4096)}: {DRAFT_ONLY}")
+    return from_gguf(header, contents, draft)
+
+
+def from_checkpoint(checkpoint: Checkpoint) -> ModelFile:
+    found = find_tensors(checkpoint)
+    return ModelFile(
+        path=checkpoint.folder,
+        draft_path=None,
+        spec=found.spec,
+        metadata=CheckpointMetadata(checkpoint, found.spec.vocab),
+        tensors=found.tensors,
+        no_draft_reason=found.no_draft_reason,
+        notices=tuple(found.notices),
+        paths=checkpoint.paths,
+        checkpoint=checkpoint,
+    )
+
+
+def from_gguf(header: Header, contents: Contents, draft: str | os.PathLike[str] | None = None) -> ModelFile:
+    """The model of a file that has been read and has a trunk."""
+    draft_paths, drafted = ((), contents.draft) if draft is None else _separate_draft(Path(draft), contents.spec)
+    tensors = contents.outer | contents.layers | drafted
+    if drafted:
+        for name, shared in _draft_fallbacks(contents.spec).items():
+            tensors.setdefault(name, tensors[shared])
+    return ModelFile(
+        path=header.paths[0],
+        draft_path=draft_paths[0] if draft_paths else None,
+        spec=replace(contents.spec, has_draft=bool(drafted)),
+        metadata=header.metadata,
+        tensors=tensors,
+        no_draft_reason=None if drafted else contents.no_draft_reason,
+        notices=tuple(contents.notices),
+        paths=(*header.paths, *draft_paths),
+    )
 
 
 def _read(path: Path) -> tuple[Header, Contents]:
-    try:
+    with naming(shown(path, 4096)):
         header = read_shards(path)
         return header, read_contents(header)
-    except BadInput as error:
-        raise BadInput(f"{shown(path, 4096)}: {error}") from None
 
 
-def _separate_draft(path: Path, target: Spec) -> tuple[Path, dict[str, Stored]]:
+def _draft_fallbacks(spec: Spec) -> dict[str, str]:
+    return ARCHITECTURES[spec.architecture].draft_fallbacks(spec)
+
+
+def _separate_draft(path: Path, target: Spec) -> tuple[tuple[Path, ...], dict[str, Stored]]:
     """A draft from its own file. As in llama.cpp, it prefers that file's embedding, norm and head to the target's."""
     header, contents = _read(path)
     if not contents.draft:
@@ -88,33 +152,7 @@ def _separate_draft(path: Path, target: Spec) -> tuple[Path, dict[str, Stored]]:
             )
     draft = dict(contents.draft)
     renamed: dict[str, Stored] = {}
-    for name, shared in draft_fallbacks(target).items():
+    for name, shared in _draft_fallbacks(target).items():
         if name not in draft and (stored := contents.outer.get(shared)):
             draft[name] = renamed.setdefault(stored.name, replace(stored, name=name))
-    return header.paths[0], draft
-
-
-def open_model(path: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None) -> ModelFile:
-    """Open a GGUF file, or any one of its shards, reading only headers. `draft` replaces the file's own draft."""
-    header, contents = _read(Path(path))
-    if not contents.layers:
-        raise BadInput(f"{shown(path, 4096)}: {DRAFT_ONLY}")
-    return assemble(header, contents, draft)
-
-
-def assemble(header: Header, contents: Contents, draft: str | os.PathLike[str] | None = None) -> ModelFile:
-    """The model of a file that has been read and has a trunk."""
-    draft_path, drafted = (None, contents.draft) if draft is None else _separate_draft(Path(draft), contents.spec)
-    tensors = contents.outer | contents.layers | drafted
-    if drafted:
-        for name, shared in draft_fallbacks(contents.spec).items():
-            tensors.setdefault(name, tensors[shared])
-    return ModelFile(
-        path=header.paths[0],
-        draft_path=draft_path,
-        spec=replace(contents.spec, has_draft=bool(drafted)),
-        metadata=header.metadata,
-        tensors=tensors,
-        no_draft_reason=None if drafted else contents.no_draft_reason,
-        notices=tuple(contents.notices),
-    )
+    return header.paths, draft

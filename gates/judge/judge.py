@@ -18,7 +18,7 @@ from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.graph.nodes import Key, Role
 from tapgate.gates.oracle.graph.timeline import Timeline
 from tapgate.gates.oracle.taps import nodes_by_name, stages
-from tapgate.gates.oracle.weights.gguf import Weights
+from tapgate.gates.oracle.weights import Weights
 from tapgate.gates.verdict import Failure
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile

@@ -30,6 +30,7 @@ def with_packed(model: ModelFile, packed: Mapping[str, np.ndarray], type: str | 
     tensors = dict(model.tensors)
     for name, rows in packed.items():
         stored = tensors[name]
+        assert isinstance(stored, Stored)
         kind = type or stored.type
         _, weights, nbytes = TYPES[kind]
         shape = (*rows.shape[:-1], rows.shape[-1] // nbytes * weights)

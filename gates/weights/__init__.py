@@ -1,1 +1,1 @@
-"""The weights gate: a GGUF file against the Hugging Face checkpoint that it was converted from."""
+"""The weights gate: a model's own values, and a GGUF file against the checkpoint that it was converted from."""

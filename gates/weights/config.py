@@ -3,20 +3,11 @@
 import math
 from typing import Any
 
-from tapgate.gates.verdict import Clause, Failure
-from tapgate.model.files.gguf.header import shown
+from tapgate.gates.verdict import Clause, Failure, Finding
+from tapgate.model.files.messages import shown
 from tapgate.model.spec import Spec
 
 NAME = "header_matches_config"
-
-
-def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """`config` with RoPE's keys on top, wherever this version of transformers put them."""
-    flat = dict(config)
-    for key in ("rope_parameters", "rope_scaling"):
-        if isinstance(rope := config.get(key), dict):
-            flat |= rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
-    return flat
 
 
 def _implied(spec: Spec) -> dict[str, Any]:
@@ -62,11 +53,11 @@ def _same(ours: Any, theirs: Any) -> bool:
 def header_matches_config(spec: Spec, config: dict[str, Any] | None) -> Clause:
     if config is None:
         return Clause.not_run(NAME, "the checkpoint has no config.json")
-    given = _flattened(config)
-    ours = {key: value for key, value in _implied(spec).items() if given.get(key) is not None}
-    wrong = [
-        f"{key} is {shown(given[key])} in config.json and {shown(value)} in the header"
+    ours = {key: value for key, value in _implied(spec).items() if config.get(key) is not None}
+    findings = [
+        Finding(f"{key} is {shown(config[key])} in config.json and {shown(value)} in the header", key, NAME)
         for key, value in ours.items()
-        if not _same(value, given[key])
+        if not _same(value, config[key])
     ]
-    return Clause.judged(NAME, len(ours), f"{len(ours)} settings", Failure("; ".join(wrong)) if wrong else None)
+    failure = Failure("; ".join(finding.message for finding in findings)) if findings else None
+    return Clause.judged(NAME, len(ours), f"{len(ours)} settings", failure, findings)

@@ -1,11 +1,13 @@
 """Converter faults that a failing tensor can be matched against."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
-from tapgate.gates.weights.sources import Source
+from tapgate.model.arch.architecture import split_name
+from tapgate.model.files.hf.sources import Source
 
 # Checkpoint tensors of one shape, which a wrong name map would exchange without an error.
 _LOOKALIKES = (
@@ -20,6 +22,13 @@ _LOOKALIKES = (
 )
 
 
+class Conversion(NamedTuple):
+    """What a converter reads, and what else it does to those rows."""
+
+    source: Source
+    spoil: Callable[[Tensor], Tensor] = lambda rows: rows
+
+
 def _lookalikes(source: Source) -> Iterator[Source]:
     for pair in _LOOKALIKES:
         for ours, other in (pair, pair[::-1]):
@@ -27,23 +36,28 @@ def _lookalikes(source: Source) -> Iterator[Source]:
                 yield replace(source, names=tuple(name.replace(ours, other) for name in source.names))
 
 
-def faulty_sources(source: Source) -> Iterator[tuple[str, Source]]:
-    """What a converter with each known fault would write in place of `source`."""
-    if source.plus:
-        yield "norm gains lack their +1", replace(source, plus=0.0)
-        yield "+1 added to norm gains twice", replace(source, plus=2.0)
-    elif source.names[0].endswith("norm.weight"):
+def _wrong_sources(role: str, source: Source) -> Iterator[tuple[str, Source]]:
+    if role == "ssm_norm":
         yield "+1 added to ssm_norm, which has none", replace(source, plus=1.0)
+    elif role.endswith("norm"):
+        yield "norm gains lack their +1", replace(source, plus=source.plus - 1)
+        yield "+1 added to norm gains twice", replace(source, plus=source.plus + 1)
     if source.negative_exp:
         yield "A_log stored without -exp", replace(source, negative_exp=False)
-    if source.rows is not None or source.columns is not None:
+    if source.rows or source.columns:
         yield "value heads left grouped, not tiled", replace(source, rows=None, columns=None)
     if source.half is not None:
         yield "experts' gate and up exchanged", replace(source, half=1 - source.half)
-    if source.names == ("mtp.fc.weight",):
-        width = source.shape[0]
-        yield "embedding and hidden halves exchanged", replace(source, columns=torch.arange(2 * width).roll(width))
     for other in _lookalikes(source):
         yield f"taken from {other.label}", other
-    yield "rounded to BF16 on the way", replace(source, through=torch.bfloat16)
-    yield "rounded to F16 on the way", replace(source, through=torch.float16)
+
+
+def faulty_conversions(name: str, source: Source) -> Iterator[tuple[str, Conversion]]:
+    """How a converter with each known fault would make the tensor `name`, whose right source is `source`."""
+    role = split_name(name)[1]
+    for fault, wrong in _wrong_sources(role, source):
+        yield fault, Conversion(wrong)
+    if role == "nextn.eh_proj":
+        yield "embedding and hidden halves exchanged", Conversion(source, lambda rows: rows.roll(source.shape[0], 1))
+    yield "rounded to BF16 on the way", Conversion(source, lambda rows: rows.bfloat16().float())
+    yield "rounded to F16 on the way", Conversion(source, lambda rows: rows.half().float())

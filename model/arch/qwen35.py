@@ -1,17 +1,33 @@
-"""The tensors that a model of given dimensions has, by canonical name. Shapes are rows first."""
+"""Qwen3.5 and 3.6, dense and MoE: their keys, their tensors, and where a checkpoint keeps each."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tapgate.model.arch import hyperparameters
+from tapgate.model.arch.architecture import Architecture, Origin, Shapes, split_name
+from tapgate.model.arch.keys import Keys
 from tapgate.model.spec import Spec
 
-Shapes = dict[str, tuple[int, ...]]
 
-
-def split_name(name: str) -> tuple[int | None, str]:
-    """`blk.3.attn_q.weight` is `(3, "attn_q")`, and `output.weight` is `(None, "output")`."""
-    stem = name.removesuffix(".weight").removesuffix(".bias")
-    if not stem.startswith("blk."):
-        return None, stem
-    _, layer, role = stem.split(".", 2)
-    return int(layer), role
+def read_spec(keys: Keys, ffn: Callable[[Keys], dict[str, Any]]) -> Spec:
+    width, context = keys.count("embedding_length"), keys.count("context_length")
+    attention = hyperparameters.attention(keys, width)
+    return Spec(
+        architecture=keys.architecture,
+        width=width,
+        vocab=keys.vocab,
+        context=context,
+        eps=keys.real("attention.layer_norm_rms_epsilon"),
+        recurrent=hyperparameters.recurrent_layers(keys),
+        has_draft=False,
+        expert_scale=1.0,
+        **attention,
+        **hyperparameters.rope(keys, attention["head_dim"], context),
+        **hyperparameters.delta(keys),
+        **ffn(keys),
+    )
 
 
 def _delta(spec: Spec) -> Shapes:
@@ -96,3 +112,67 @@ def draft_fallbacks(spec: Spec) -> dict[str, str]:
         f"{prefix}.shared_head_norm.weight": "output_norm.weight",
         f"{prefix}.shared_head_head.weight": "output.weight",
     }
+
+
+_EMBEDDING, _HEAD, _NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+_OUTSIDE_LAYERS = {
+    "token_embd": Origin(_EMBEDDING),
+    "output_norm": Origin(_NORM, plus_one=True),
+    "output": Origin(_HEAD, (_EMBEDDING,)),
+    "nextn.eh_proj": Origin("mtp.fc.weight"),
+    "nextn.enorm": Origin("mtp.pre_fc_norm_embedding.weight", plus_one=True),
+    "nextn.hnorm": Origin("mtp.pre_fc_norm_hidden.weight", plus_one=True),
+    "nextn.shared_head_norm": Origin("mtp.norm.weight", (_NORM,), plus_one=True),
+    "nextn.embed_tokens": Origin("mtp.embed_tokens.weight", ("mtp.layers.0.embed_tokens.weight", _EMBEDDING)),
+    "nextn.shared_head_head": Origin("mtp.lm_head.weight", ("mtp.layers.0.shared_head.head.weight", _HEAD, _EMBEDDING)),
+}
+_IN_LAYER = {
+    "attn_norm": Origin("input_layernorm.weight", plus_one=True),
+    "post_attention_norm": Origin("post_attention_layernorm.weight", plus_one=True),
+    "attn_qkv": Origin("linear_attn.in_proj_qkv.weight", value_heads="rows"),
+    "attn_gate": Origin("linear_attn.in_proj_z.weight", value_heads="rows"),
+    "ssm_alpha": Origin("linear_attn.in_proj_a.weight", value_heads="rows", per_head=True),
+    "ssm_beta": Origin("linear_attn.in_proj_b.weight", value_heads="rows", per_head=True),
+    "ssm_a": Origin("linear_attn.A_log", negative_exp=True, value_heads="columns", per_head=True),
+    "ssm_dt": Origin("linear_attn.dt_bias", value_heads="columns", per_head=True),
+    "ssm_conv1d": Origin("linear_attn.conv1d.weight", value_heads="rows"),
+    "ssm_norm": Origin("linear_attn.norm.weight"),
+    "ssm_out": Origin("linear_attn.out_proj.weight", value_heads="columns"),
+    "attn_q": Origin("self_attn.q_proj.weight"),
+    "attn_k": Origin("self_attn.k_proj.weight"),
+    "attn_v": Origin("self_attn.v_proj.weight"),
+    "attn_q_norm": Origin("self_attn.q_norm.weight", plus_one=True),
+    "attn_k_norm": Origin("self_attn.k_norm.weight", plus_one=True),
+    "attn_output": Origin("self_attn.o_proj.weight"),
+    "ffn_gate_inp": Origin("mlp.gate.weight"),
+    "ffn_gate_inp_shexp": Origin("mlp.shared_expert_gate.weight"),
+    **{f"ffn_{part}": Origin(f"mlp.{part}_proj.weight") for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_shexp": Origin(f"mlp.shared_expert.{part}_proj.weight") for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps": Origin(f"mlp.experts.{part}_proj") for part in ("gate", "up", "down")},
+}
+
+
+def origin(name: str, spec: Spec) -> Origin:
+    layer, role = split_name(name)
+    if role in _OUTSIDE_LAYERS:
+        return _OUTSIDE_LAYERS[role]
+    prefix = "mtp.layers.0" if layer == spec.layers else f"model.layers.{layer}"
+    return replace(_IN_LAYER[role], name=f"{prefix}.{_IN_LAYER[role].name}")
+
+
+MOE = Architecture(
+    name="qwen35moe",
+    model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
+    read_spec=partial(read_spec, ffn=hyperparameters.moe_ffn),
+    outer_shapes=outer_shapes,
+    layer_shapes=layer_shapes,
+    draft_shapes=draft_shapes,
+    draft_fallbacks=draft_fallbacks,
+    origin=origin,
+)
+DENSE = replace(
+    MOE,
+    name="qwen35",
+    model_types=("qwen3_5", "qwen3_5_text"),
+    read_spec=partial(read_spec, ffn=hyperparameters.dense_ffn),
+)

@@ -95,6 +95,7 @@ def _distinct(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
 
 
 def _check(model: ModelFile, setup: EngineConfig) -> None:
+    model.require_gguf("tapgate's engine")
     for name, value in (("context", setup.ctx), ("number of slots", setup.slots), ("prefill chunk", setup.chunk)):
         if value < 1:
             raise BadInput(f"the {name} must be at least 1, not {value}")

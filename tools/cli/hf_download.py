@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from tapgate.model.errors import Absent, BadInput
-from tapgate.model.files.gguf.header import shown
 from tapgate.model.files.gguf.shards import SHARD_NAME
+from tapgate.model.files.messages import shown
 from tapgate.tools.cli.console import notice
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")

@@ -29,10 +29,13 @@ class Size(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
+_MODEL_HELP = "GGUF file, any one of its shards, or a checkpoint's folder.  [default: the embedded model]"
+
+
 def model_options(command: Command) -> Command:
     """-m, -md and -hf, opened: gives `model: ModelFile`."""
 
-    @click.option("-m", "--model", "path", type=PATH, help="GGUF file, or any shard.  [default: the embedded model]")
+    @click.option("-m", "--model", "path", type=PATH, help=_MODEL_HELP)
     @click.option("-md", "--model-draft", "draft", type=PATH, help="GGUF file that holds the NextN layer.")
     @click.option("-hf", "--hf-repo", "repo", metavar="REPO[:QUANT]", help="Download the model from Hugging Face.")
     @functools.wraps(command)

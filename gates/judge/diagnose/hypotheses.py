@@ -14,7 +14,7 @@ from tapgate.gates.judge.runs import Run
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.graph.nodes import Key, Stage
 from tapgate.gates.oracle.graph.timeline import RowChunk
-from tapgate.gates.oracle.weights.gguf import Weights
+from tapgate.gates.oracle.weights import Weights
 
 # A fault that rounds cannot be imitated to the bit, so one also matches if it leaves this share of the error.
 RESIDUE = 0.1

@@ -1,171 +1,27 @@
-"""From a header's keys to a `Spec`. The keys that count, and their defaults, are llama.cpp's."""
+"""From a GGUF header's keys to a `Spec`."""
 
 import math
-from typing import Any
 
+from tapgate.model.arch.architecture import Architecture
+from tapgate.model.arch.keys import Keys
+from tapgate.model.arch.registry import ARCHITECTURES
 from tapgate.model.errors import BadInput
-from tapgate.model.files.gguf.header import Header, shown
+from tapgate.model.files.gguf.header import Header
+from tapgate.model.files.messages import shown
 from tapgate.model.spec import Spec, Yarn
 
-ARCHITECTURES = ("qwen35moe", "qwen35")
-MAX_BLOCKS = 4096
 
-
-class _Keys:
-    """An architecture's keys, checked as they are read."""
-
-    def __init__(self, header: Header) -> None:
-        self.metadata = header.metadata
-        self.architecture = architecture_of(header)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self.metadata.get(f"{self.architecture}.{key}", default)
-        if value is None:
-            raise BadInput(f"the header lacks {self.architecture}.{key}")
-        return value
-
-    def refuse(self, key: str, why: str) -> BadInput:
-        return BadInput(f"{self.architecture}.{key} is {shown(self.get(key, 'absent'), 60)}: {why}")
-
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        """A whole number. A list, one for each layer, may have zeros but must otherwise agree."""
-        value = self.get(key, default)
-        values = value if isinstance(value, list) else [value]
-        if any(type(item) is not int for item in values):
-            raise self.refuse(key, "it must be a whole number")
-        distinct = set(values) - {0}
-        if len(distinct) > 1:
-            raise self.refuse(key, "layers of different sizes are not supported")
-        number: int = max(distinct, default=0)
-        if not least <= number < 1 << 31:
-            raise self.refuse(key, f"it must be at least {least} and below 2^31")
-        return number
-
-    def real(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf:
-            raise self.refuse(key, "it must be a finite number, not negative")
-        return float(value)
-
-
-def architecture_of(header: Header) -> str:
+def architecture_of(header: Header) -> Architecture:
     name = header.metadata.get("general.architecture")
     if name is None:
         raise BadInput("the header lacks general.architecture")
     if name == "clip":
         raise BadInput("architecture 'clip' is a vision projector (mmproj), not a language model")
-    if name not in ARCHITECTURES:
+    if not isinstance(name, str) or name not in ARCHITECTURES:
         raise BadInput(f"architecture '{shown(name)}' is not supported; only {' and '.join(ARCHITECTURES)} are")
     if header.metadata.get("general.type") == "adapter":
         raise BadInput("a LoRA adapter, not a model: merge it into its base model first")
-    return str(name)
-
-
-def declared_drafts(header: Header) -> int:
-    """How many NextN layers the header declares."""
-    return _Keys(header).count("nextn_predict_layers", 0, least=0)
-
-
-def _recurrent(keys: _Keys) -> tuple[bool, ...]:
-    blocks = keys.count("block_count")
-    if blocks > MAX_BLOCKS:
-        raise keys.refuse("block_count", "no model has so many")
-    layers = blocks - keys.count("nextn_predict_layers", 0, least=0)
-    if layers < 1:
-        raise keys.refuse("nextn_predict_layers", f"that leaves no trunk in {blocks} blocks")
-    listed, kv_heads = keys.get("attention.recurrent_layers", ()), keys.get("attention.head_count_kv", 1)
-    if listed != ():
-        flags = listed if isinstance(listed, list) else [listed] * blocks
-        if len(flags) not in (layers, blocks) or any(flag not in (0, 1) for flag in flags) or any(flags[layers:]):
-            raise keys.refuse("attention.recurrent_layers", "it needs a flag for each block, false for NextN")
-        return tuple(bool(flag) for flag in flags[:layers])
-    if isinstance(kv_heads, list) and 0 in kv_heads[:layers]:  # Ollama marks a delta layer with no KV heads
-        if len(kv_heads) not in (layers, blocks):
-            raise keys.refuse("attention.head_count_kv", f"it needs an entry for each of {blocks} blocks")
-        return tuple(heads == 0 for heads in kv_heads[:layers])
-    interval = keys.count("full_attention_interval", 4)
-    return tuple((layer + 1) % interval != 0 for layer in range(layers))
-
-
-def _check_sections(keys: _Keys, rope_dims: int) -> None:
-    """Text has one position on M-RoPE's first three axes and 0 on the fourth, so no pair may fall to the fourth."""
-    key = "rope.dimension_sections"
-    sections = keys.get(key, ())
-    if sections == ():
-        return
-    if not isinstance(sections, list) or len(sections) not in (3, 4) or any(type(n) is not int for n in sections):
-        raise keys.refuse(key, "it must hold three or four whole numbers")
-    sectors = min(rope_dims // 2, sum(sections))
-    last = range(max(sectors - 3, 0), sectors)  # each axis takes every third pair, so its last decides
-    if sectors < 1 or any(sector >= 3 * sections[sector % 3] for sector in last):
-        raise keys.refuse(key, "it would leave channels unturned for text, which is not supported")
-
-
-def _rope(keys: _Keys, head_dim: int, context: int) -> dict[str, Any]:
-    dims = keys.count("rope.dimension_count", head_dim)
-    if dims % 2 or dims > head_dim:
-        raise keys.refuse("rope.dimension_count", f"it must be even, and at most the head's {head_dim}")
-    _check_sections(keys, dims)
-    base = keys.real("rope.freq_base", 10000.0)
-    if base <= 1:
-        raise keys.refuse("rope.freq_base", "it must be above 1")
-    kind = keys.get("rope.scaling.type", "linear")
-    if kind not in ("none", "linear", "yarn"):
-        raise keys.refuse("rope.scaling.type", "only none, linear and yarn are supported")
-    factor = keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 0.0)) or 1.0
-    if kind == "yarn" and factor < 1:
-        raise keys.refuse("rope.scaling.factor", "YaRN needs 1 or more")
-    original = keys.count("rope.scaling.original_context_length", 0, least=0) or context
-    return {
-        "rope_dims": dims,
-        "rope_base": base,
-        "rope_linear_factor": factor if kind == "linear" else 1.0,
-        "rope_attn_factor": keys.real("rope.scaling.attn_factor", 1.0),
-        "yarn": Yarn(factor, original) if kind == "yarn" else None,
-    }
-
-
-def _attention(keys: _Keys, width: int) -> dict[str, Any]:
-    heads = keys.count("attention.head_count")
-    kv_heads = keys.count("attention.head_count_kv", heads)
-    head_dim = keys.count("attention.key_length", width // heads)
-    if heads % kv_heads:
-        raise keys.refuse("attention.head_count_kv", f"it must divide the {heads} query heads")
-    if keys.count("attention.value_length", head_dim) != head_dim:
-        raise keys.refuse("attention.value_length", f"it must equal the key length, {head_dim}")
-    if not keys.get("attention.causal", True):
-        raise keys.refuse("attention.causal", "only causal attention is supported")
-    return {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "attention_scale": head_dim**-0.5}
-
-
-def _delta(keys: _Keys) -> dict[str, Any]:
-    key_heads, value_heads = keys.count("ssm.group_count"), keys.count("ssm.time_step_rank")
-    dim = keys.count("ssm.state_size")
-    if value_heads % key_heads:
-        raise keys.refuse("ssm.group_count", f"it must divide the {value_heads} value heads")
-    if keys.count("ssm.inner_size", value_heads * dim) != value_heads * dim:
-        raise keys.refuse("ssm.inner_size", f"that contradicts {value_heads} value heads of {dim}")
-    if key_heads not in (1, value_heads) and not keys.get("ssm.v_head_reordered", True):
-        raise keys.refuse("ssm.v_head_reordered", "value heads in Hugging Face's grouped order are not supported")
-    conv_width = keys.count("ssm.conv_kernel", least=2)
-    return {"key_heads": key_heads, "value_heads": value_heads, "delta_dim": dim, "conv_width": conv_width}
-
-
-def _ffn(keys: _Keys) -> dict[str, Any]:
-    if keys.architecture == "qwen35":
-        return {"experts": 0, "experts_used": 0, "expert_width": 0, "ffn_width": keys.count("feed_forward_length")}
-    experts, used = keys.count("expert_count"), keys.count("expert_used_count")
-    if used > experts:
-        raise keys.refuse("expert_used_count", f"there are only {experts} experts")
-    if keys.count("expert_group_count", 0, least=0) > 1:
-        raise keys.refuse("expert_group_count", "routing by groups of experts is not supported")
-    plain = keys.count("feed_forward_length", 0, least=0)
-    return {
-        "experts": experts,
-        "experts_used": used,
-        "expert_width": keys.count("expert_feed_forward_length", plain // used or None),
-        "ffn_width": keys.count("expert_shared_feed_forward_length", plain or None),
-    }
+    return ARCHITECTURES[name]
 
 
 def _vocab(header: Header) -> int:
@@ -177,28 +33,11 @@ def _vocab(header: Header) -> int:
     return embedding.shape[0]
 
 
-def describe(header: Header) -> Spec:
-    """The model's dimensions. `has_draft` is false: that depends on the tensors."""
-    keys = _Keys(header)
-    width, context = keys.count("embedding_length"), keys.count("context_length")
-    attention = _attention(keys, width)
-    return Spec(
-        architecture=keys.architecture,
-        width=width,
-        vocab=_vocab(header),
-        context=context,
-        eps=keys.real("attention.layer_norm_rms_epsilon"),
-        recurrent=_recurrent(keys),
-        has_draft=False,
-        expert_scale=1.0,
-        **attention,
-        **_rope(keys, attention["head_dim"], context),
-        **_delta(keys),
-        **_ffn(keys),
-    )
+def keys_of(header: Header) -> Keys:
+    return Keys(architecture_of(header).name, _vocab(header), header.metadata)
 
 
-def ignored_keys(header: Header, spec: Spec) -> list[str]:
+def ignored_keys(keys: Keys, spec: Spec) -> list[str]:
     """A notice for each key that would change the result if llama.cpp read it for these architectures."""
     used = {
         "attention.scale": spec.attention_scale,
@@ -209,7 +48,6 @@ def ignored_keys(header: Header, spec: Spec) -> list[str]:
         "rope.scaling.yarn_beta_slow": Yarn.beta_slow,
         "rope.scaling.yarn_attn_factor": 1.0,
     }
-    keys = _Keys(header)
     return [
         f"{spec.architecture}.{key} is {shown(given)} and is ignored, as llama.cpp ignores it; {value} is used"
         for key, value in used.items()

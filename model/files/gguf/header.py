@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import stat
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,23 +11,13 @@ from typing import Any
 
 from tapgate.model.errors import BadInput
 from tapgate.model.files.gguf.types import TYPES, row_bytes, type_name
-
-# Each is far beyond any real model: Qwen3.5 has 11 MB of header and half a million strings.
-MAX_HEADER_BYTES = 128 << 20
-MAX_ENTRIES = 1 << 16
-MAX_ARRAY_ITEMS = 1 << 22  # in all the arrays together
-MAX_NAME_BYTES = 1 << 12
+from tapgate.model.files.limits import MAX_ARRAY_ITEMS, MAX_ENTRIES, MAX_HEADER_BYTES, MAX_NAME_BYTES
+from tapgate.model.files.mapping import map_file
+from tapgate.model.files.messages import not_a_download, shown
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _length_at = struct.Struct("<Q").unpack_from
-
-
-def shown(text: object, limit: int = 100) -> str:
-    """Text from a file, cut short and made safe to print on a terminal."""
-    whole = str(text)
-    safe = "".join(c if c.isprintable() else repr(c)[1:-1] for c in whole[:limit])
-    return safe + "..." if len(whole) > limit else safe
 
 
 @dataclass(frozen=True)
@@ -110,7 +99,10 @@ class _Cursor:
         start = self.at
         self.at += nbytes
         if self.at > MAX_HEADER_BYTES:
-            raise BadInput(f"corrupt header: a field at byte {start:,} claims {nbytes:,} bytes")
+            raise BadInput(
+                f"corrupt header: a field at byte {start:,} claims {nbytes:,} bytes, "
+                f"and the limit for a header is {MAX_HEADER_BYTES:,}"
+            )
         if self.at > len(self.data):
             raise BadInput(f"truncated: the file ends at byte {len(self.data):,}, inside its header; download it again")
         return start
@@ -121,7 +113,7 @@ class _Cursor:
     def count(self, what: str, limit: int, code: str = "Q") -> int:
         count: int = self.number(code)
         if count > limit:
-            raise BadInput(f"corrupt header: it claims {count:,} {what}")
+            raise BadInput(f"corrupt header: it claims {count:,} {what}, and the limit is {limit:,}")
         return count
 
     def string(self, limit: int = MAX_HEADER_BYTES) -> str:
@@ -160,32 +152,9 @@ def _scalar(kind: int, key: str) -> str:
     return _SCALARS[kind]
 
 
-def _map(path: Path) -> mmap.mmap:
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise BadInput("a folder, not a GGUF file" if stat.S_ISDIR(status.st_mode) else "not a regular file")
-        if status.st_size == 0:
-            raise BadInput("the file is empty")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise BadInput((error.strerror or str(error)).lower()) from None
-
-
-def not_a_download(start: bytes) -> str | None:
-    """What a file that begins with `start` is, if it is something that a failed download leaves."""
-    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
-    if text.startswith(b"version https://git-lfs"):
-        return "a Git LFS pointer, not the model: run `git lfs pull`, or download the file itself"
-    if text.startswith((b"<!doctype", b"<html", b"<?xml")):
-        return "a web page, not the model: the download saved the page in its place"
-    return None
-
-
 def _not_gguf(start: bytes) -> str:
     if start[8:9] == b"{":
-        return "a safetensors file, not GGUF: convert the checkpoint with llama.cpp's convert_hf_to_gguf.py"
+        return "a safetensors file, not GGUF: to open a checkpoint, give its folder"
     return not_a_download(start) or f"not a GGUF file: it starts with {start[:4]!r}"
 
 
@@ -228,7 +197,7 @@ def _entries(cursor: _Cursor, count: int, alignment: Any) -> dict[str, Entry]:
 
 def read_header(path: Path) -> Header:
     """Parse one file. Errors give the cause and leave naming the file to the caller."""
-    data = _map(path)
+    data = map_file(path)
     if data[:4] != b"GGUF":
         raise BadInput(_not_gguf(data[:256]))
     cursor = _Cursor(data)

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from tapgate.model.errors import BadInput
-from tapgate.model.files.gguf.header import Entry, Header, read_header, shown
+from tapgate.model.files.gguf.header import Entry, Header, read_header
+from tapgate.model.files.messages import naming, shown
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
@@ -13,10 +14,8 @@ def _read_shard(path: Path, index: int, count: int) -> Header:
     label = f"shard {index + 1} of {count}, {shown(path.name, 255)}"
     if not path.exists():
         raise BadInput(f"missing {label}")
-    try:
+    with naming(label):
         shard = read_header(path)
-    except BadInput as error:
-        raise BadInput(f"{label}: {error}") from None
     if (shard.metadata.get("split.no"), shard.metadata.get("split.count")) != (index, count):
         raise BadInput(f"{label}: its header gives it another place; the shards are renamed or mixed")
     return shard

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tapgate.model.arch.qwen35 import Shapes, draft_fallbacks, draft_shapes, layer_shapes, outer_shapes
+from tapgate.model.arch.architecture import Architecture, Shapes
 from tapgate.model.errors import BadInput
-from tapgate.model.files.gguf.config import architecture_of, declared_drafts, describe, ignored_keys
-from tapgate.model.files.gguf.header import Entry, Header, shown
+from tapgate.model.files.gguf.config import architecture_of, ignored_keys, keys_of
+from tapgate.model.files.gguf.header import Entry, Header
 from tapgate.model.files.gguf.types import TYPES, row_bytes
+from tapgate.model.files.messages import some_of
 from tapgate.model.spec import Spec
 
 DRAFT_ONLY = "the file holds only a draft: give it with -md, and its model with -m"
@@ -57,12 +58,6 @@ class Contents:
     draft: dict[str, Stored]
     no_draft_reason: str | None
     notices: list[str]
-
-
-def some_of(names: list[str]) -> str:
-    """The first few of many names."""
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(shown(name) for name in names[:3]) + more
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -128,7 +123,9 @@ def _trimmed_head(left: dict[str, Entry], spec: Spec, head: str) -> str | None:
     return f"a trimmed draft head is not supported ({evidence})"
 
 
-def _take_draft(left: dict[str, Entry], spec: Spec, declared: int) -> tuple[dict[str, Stored], str | None]:
+def _take_draft(
+    left: dict[str, Entry], arch: Architecture, spec: Spec, declared: int
+) -> tuple[dict[str, Stored], str | None]:
     if declared == 0:
         if any(name.startswith(_UNCONVERTED_DRAFT) for name in left):
             return {}, "the file keeps its draft as unconverted mtp.* tensors, which llama.cpp does not run"
@@ -139,8 +136,8 @@ def _take_draft(left: dict[str, Entry], spec: Spec, declared: int) -> tuple[dict
             del left[name]
         return {}, f"the file has {declared} NextN layers, and only a single one is supported"
     trimmed = _trimmed_head(left, spec, f"blk.{spec.layers}.nextn.shared_head_head.weight")
-    required, outer = draft_shapes(spec), outer_shapes(spec)
-    draft = _take(left, required | {name: outer[shared] for name, shared in draft_fallbacks(spec).items()})
+    required, outer = arch.draft_shapes(spec), arch.outer_shapes(spec)
+    draft = _take(left, required | {name: outer[shared] for name, shared in arch.draft_fallbacks(spec).items()})
     if not draft:
         return {}, f"the header declares a NextN layer, but its tensors (blk.{spec.layers}.*) are absent"
     if missing := [name for name in required if name not in draft]:
@@ -150,24 +147,25 @@ def _take_draft(left: dict[str, Entry], spec: Spec, declared: int) -> tuple[dict
 
 def read_contents(header: Header) -> Contents:
     """Account for every tensor of a file."""
-    architecture_of(header)
+    arch = architecture_of(header)
     _refuse_transformed(header)
-    spec = describe(header)
+    keys = keys_of(header)
+    spec = arch.read_spec(keys)
     left = {name: entry for name, entry in header.entries.items() if not name.startswith(_VISION)}
-    notices = ignored_keys(header, spec)
+    notices = ignored_keys(keys, spec)
     if vision := len(header.entries) - len(left):
         notices.append(f"{vision} vision tensors are ignored")
 
-    wanted = layer_shapes(spec)
+    wanted = arch.layer_shapes(spec)
     layers = _take(left, wanted)
     if not layers and (trimmed := _trimmed_head(left, spec, "output.weight")):
         raise BadInput(trimmed)
-    draft, no_draft_reason = _take_draft(left, spec, declared_drafts(header))
-    outer = _take(left, outer_shapes(spec))
+    draft, no_draft_reason = _take_draft(left, arch, spec, keys.count("nextn_predict_layers", 0, least=0))
+    outer = _take(left, arch.outer_shapes(spec))
     if "token_embd.weight" in outer:
         outer.setdefault("output.weight", outer["token_embd.weight"])
 
-    missing = [name for name in outer_shapes(spec) | wanted if name not in outer and name not in layers]
+    missing = [name for name in arch.outer_shapes(spec) | wanted if name not in outer and name not in layers]
     if not header.entries:
         raise BadInput("the file has no tensors")
     if missing and (layers or not draft):

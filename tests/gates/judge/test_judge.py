@@ -11,8 +11,7 @@ from tapgate.gates.judge import Judge, Run, VersusReference, drift
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error.precision import LLAMA_CPP
 from tapgate.gates.oracle.qwen35 import tap_names
-from tapgate.gates.oracle.weights import gguf as weights
-from tapgate.gates.oracle.weights.gguf import Weights
+from tapgate.gates.oracle.weights import Weights, decoded
 from tapgate.refsets.source import Info
 
 
@@ -44,7 +43,7 @@ def test_every_tap_of_llama_cpp_is_explained_with_room_to_spare():
 def test_scores_are_the_same_when_weights_are_decoded_in_parts(where, exact_taps, monkeypatch):
     jobs = (Run(llama_taps(steps=3), LLAMA_CPP), VersusReference(Run(copy_of(exact_taps, steps=3), F32), reference()))
     whole = embedded_judge().judge(*jobs)
-    monkeypatch.setitem(weights.AT_ONCE, where, 4 * 256 * 256)
+    monkeypatch.setitem(decoded.AT_ONCE, where, 4 * 256 * 256)
     judge = Judge(embedded(), where)
     for ours, theirs in zip(judge.judge(*jobs), whole, strict=True):
         assert ours.failure is None and ours.tied == theirs.tied

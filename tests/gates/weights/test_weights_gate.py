@@ -14,6 +14,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.tools.cli import main
 
+NO_TOKENIZER = ["not_run", "not_run", "pass", "pass"]  # the later clauses, with no tokenizer.json
 EXPERTS = "blk.1.ffn_gate_up_exps.weight"
 
 
@@ -46,7 +47,7 @@ def gate(file, folder, tmp_path, device):
 
 
 def assert_passes(result):
-    assert [clause.verdict for clause in result.clauses] == ["pass"] * 4, result.first_failure
+    assert [clause.verdict for clause in result.clauses] == [*["pass"] * 4, *NO_TOKENIZER], result.first_failure
 
 
 def test_right_conversion_passes(gate):
@@ -135,7 +136,7 @@ def test_value_heads_left_grouped(gate, file, role):
 
 def test_value_heads_tiled_the_wrong_way_round(gate, file):
     convert(random_checkpoint(), file, order=(0, 2, 4, 1, 3, 5))
-    assert [clause.verdict for clause in gate().clauses] == ["pass", "pass", "fail", "fail"]
+    assert [clause.verdict for clause in gate().clauses] == ["pass", "pass", "fail", "fail", *NO_TOKENIZER]
 
 
 def test_gate_and_up_exchanged(gate, file):
@@ -207,7 +208,7 @@ def test_wrong_key_in_the_header(gate, file, keys, setting):
 
 def test_without_a_config_its_clause_does_not_run(gate, folder):
     (folder / "config.json").unlink()
-    assert [clause.verdict for clause in gate().clauses] == ["not_run", "pass", "pass", "pass"]
+    assert [clause.verdict for clause in gate().clauses] == ["not_run", "pass", "pass", "pass", *NO_TOKENIZER]
 
 
 @pytest.mark.parametrize(
@@ -230,9 +231,9 @@ def test_bad_checkpoint_is_refused(gate, folder, name, content, cause):
         gate()
 
 
-def test_quantized_checkpoint_is_refused(gate, folder):
-    save({"lm_head.weight": torch.ones(4).to(torch.float8_e4m3fn)}, folder)
-    with pytest.raises(BadInput, match="F8_E4M3; quantized checkpoints"):
+def test_quantized_checkpoint_without_its_scales_is_refused(gate, folder):
+    save({"lm_head.weight": torch.ones(4, 4).to(torch.float8_e4m3fn)}, folder)
+    with pytest.raises(BadInput, match="lm_head is quantized, and the checkpoint lacks its weight_scale"):
         gate()
 
 

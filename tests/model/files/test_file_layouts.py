@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from gguf_edits import Editable, V, as_ollama, draft_only, fuse_all, without_draft
 
-from tapgate.model import file as model_file
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
+from tapgate.model.files import identity
 from tapgate.model.files.gguf.types import TYPES
 from tapgate.model.spec import Yarn
 from tapgate.refsets.defaults import MODEL
@@ -35,10 +35,6 @@ def test_type_table_is_the_gguf_packages():
         assert kind == (theirs.value, *gguf.GGML_QUANT_SIZES[theirs])
 
 
-def test_identity_is_stable_because_every_stored_set_holds_one():
-    assert open_model(MODEL).identity() == "43146635454ac2c42f0b8a91f7360e2aee52117e5ad86dcb2f03a0d88f593d56"
-
-
 def test_identity_follows_weights_and_maths_but_not_labels(plain, file, tmp_path):
     file.keys["general.name"] = "another name"
     assert open_model(file.write(tmp_path / "a")).identity() == plain.identity()
@@ -51,8 +47,8 @@ def test_identity_follows_weights_and_maths_but_not_labels(plain, file, tmp_path
 
 
 def test_sampled_identity_ignores_layout_and_reaches_the_last_row(plain, file, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_file, "_WHOLE_BYTES", 0)
-    monkeypatch.setattr(model_file, "_RUN_BYTES", 512)
+    monkeypatch.setattr(identity, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(identity, "_RUN_BYTES", 512)
     fuse_all(file)
     sampled = open_model(plain.path).identity()
     assert open_model(file.write(tmp_path / "a")).identity() == sampled

@@ -9,7 +9,7 @@ from gguf_edits import V, draft_only
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.files.gguf.header import read_header
-from tapgate.model.files.inspect import survey
+from tapgate.model.files.inspect import inspect_model
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 22663387424\n"
 
@@ -110,7 +110,7 @@ def test_no_damaged_header_gives_a_traceback(plain, tmp_path):
         for at in rng.sample(places, 1000):
             damaged.seek(at)
             damaged.write(bytes([rng.choice([0, 1, 6, 7, 8, 9, 128, 255])]))
-            refused += not survey(path).can_run
+            refused += not inspect_model(path).can_run
             damaged.seek(at)
             damaged.write(whole[at : at + 1])
     assert refused > 500

@@ -60,7 +60,7 @@ def test_failure_is_exit_1_and_later_gates_still_run(gate, tmp_path):
         (["--demand-card", "--device", "cpu"], 2, "requires a GPU"),
         (["--device", "tpu"], 2, "unknown device"),
         (["tap"], 2, "'tap' is not one of"),
-        (["weights"], 2, "--checkpoint"),
+        (["taps", "--checkpoint", "."], 2, "goes with the weights gate"),
         (["-m", "absent.gguf"], 2, "absent.gguf"),
         (["-m", MODEL, "-hf", "a/b"], 2, "give one"),
         (["--refset", "absent"], 2, "no such folder"),

@@ -1,4 +1,4 @@
-"""`tapgate check`: from headers alone, can these files run, and can they draft?"""
+"""`tapgate check`: from headers alone, can these models be judged, can they run, and can they draft?"""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import click
 
 from tapgate.gates.report.text import printable
 from tapgate.model.errors import BadInput
-from tapgate.model.files.inspect import FileReport, survey
+from tapgate.model.files.inspect import FileReport, inspect_model
 from tapgate.model.memory.units import format_size
 from tapgate.model.spec import Spec
 from tapgate.tools.cli.console import print_json
@@ -29,22 +29,29 @@ def _dimensions(spec: Spec) -> Iterator[tuple[str, str]]:
 
 def _facts(found: FileReport) -> Iterator[tuple[str, str]]:
     if found.bytes is not None:
+        if found.format != "gguf":
+            yield "format", "MLX checkpoint" if found.format == "mlx" else "Hugging Face checkpoint"
         yield "architecture", found.architecture or "not given"
         yield "size", format_size(found.bytes) + (f" in {found.shards} shards" if found.shards != 1 else "")
         if found.spec:
             yield from _dimensions(found.spec)
-        census = (
+        types = (
             f"{name} x{counts['tensors']}" + (f" ({format_size(counts['bytes'])})" if counts["bytes"] else "")
             for name, counts in found.types.items()
         )
-        yield "types", ", ".join(census) or "no tensors"
+        yield "types", ", ".join(types) or "no tensors"
         tokenizer = "{model}, pre-tokenizer {pre}, {tokens:,} tokens"
         yield "tokenizer", tokenizer.format(**found.tokenizer) if found.tokenizer else "none"
         yield "chat template", "yes" if found.chat_template else "no"
     yield from (("notice", notice) for notice in found.notices)
+    yield "can be judged", "yes" if found.can_judge else f"no: {found.judge_reason}"
     yield "can run", "yes" if found.can_run else f"no: {found.reason}"
     if found.spec:
         yield "can draft", "yes" if found.can_draft else f"no: {found.draft_reason}"
+
+
+def _is_usable(found: FileReport) -> bool:
+    return found.can_run or found.can_draft if found.format == "gguf" else found.can_judge
 
 
 @click.command("check")
@@ -52,9 +59,10 @@ def _facts(found: FileReport) -> Iterator[tuple[str, str]]:
 @click.option("-hf", "--hf-repo", "repos", multiple=True, metavar="REPO[:QUANT]", help="Download a file, and check it.")
 @json_option
 def command(files: tuple[Path, ...], repos: tuple[str, ...], as_json: bool) -> None:
-    """Say from headers alone whether GGUF files can run and draft, or why not.
+    """Say from headers alone whether models can be judged, can run in our engine and can draft, or why not.
 
-    Exits 2 if any file can do neither.
+    FILE is a GGUF file or a checkpoint's folder. Exits 2 if a GGUF file can neither run nor draft, or if a
+    checkpoint cannot be judged.
     """
     if repos:
         from tapgate.tools.cli.hf_download import download
@@ -62,12 +70,12 @@ def command(files: tuple[Path, ...], repos: tuple[str, ...], as_json: bool) -> N
         files += tuple(map(download, repos))
     if not files:
         raise BadInput("name at least one file: tapgate check FILE...")
-    findings = [survey(path) for path in files]
+    reports = [inspect_model(path) for path in files]
     if as_json:
-        print_json({"files": [asdict(found) for found in findings]})
+        print_json({"files": [asdict(found) for found in reports]})
     else:
-        for found in findings:
+        for found in reports:
             click.echo(printable(str(found.path)))
             for label, text in _facts(found):
                 click.echo(f"  {label:<14} {printable(text)}")
-    sys.exit(0 if all(found.can_run or found.can_draft for found in findings) else BadInput.exit_code)
+    sys.exit(0 if all(map(_is_usable, reports)) else BadInput.exit_code)

@@ -9,10 +9,10 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
+from tapgate.model.arch.hyperparameters import MAX_BLOCKS
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
-from tapgate.model.files.gguf.config import MAX_BLOCKS
-from tapgate.model.files.gguf.header import shown
+from tapgate.model.files.messages import shown
 from tapgate.model.memory.units import format_size
 from tapgate.model.spec import Spec, Yarn
 from tapgate.tools.cli.console import print_json

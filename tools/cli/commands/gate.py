@@ -138,13 +138,15 @@ def command(
 
     names = list(dict.fromkeys(gates or DEFAULT_GATES))
     flags = {flag: value for flag, value in flags.items() if value is not None}
-    if ("weights" in names) != ("checkpoint" in flags):
-        raise BadInput("the weights gate and --checkpoint DIR go together: tapgate gate weights --checkpoint DIR")
+    if "checkpoint" in flags and "weights" not in names:
+        raise BadInput("--checkpoint DIR goes with the weights gate: tapgate gate weights --checkpoint DIR")
+    if engine_gates := [name for name in names if name not in ("weights", "server")]:
+        model.require_gguf(f"tapgate's engine, which `gate {engine_gates[0]}` runs,")
     if require_gpu and device == "cpu":
         raise BadInput("this run requires a GPU: leave out --device cpu, or use `tapgate gate`")
     wanted = "cuda" if require_gpu and device == "auto" else device
-    chosen = find_device(wanted) if server else select_device(wanted)
-    if server and not chosen.is_gpu:  # only the oracle runs here, and it needs no Triton
+    chosen = select_device(wanted) if engine_gates else find_device(wanted)
+    if not engine_gates and not chosen.is_gpu:  # only the oracle runs here, and it needs no Triton
         chosen = Device("cpu", "CPU")
     record = RecordWriter(evidence) if evidence else None
     embedded = _embedded_set(model)

@@ -21,6 +21,7 @@ from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.nodes import Context, Node, Op, Stage
 from tapgate.gates.oracle.weights import Weights
+from tapgate.gates.oracle.weights.dequant import dequantize
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
 
@@ -79,12 +80,11 @@ def _as_q4_k(skipped: range) -> Change:
     """Decode Q5_K blocks as Q4_K ones, which are 32 bytes shorter."""
     kept = [index for index in range(_Q5_K_BYTES) if index not in skipped]
 
-    class Misread(Weights):
-        def decode(self, packed: Tensor, stored: str) -> Tensor:
-            return super().decode(packed.unflatten(-1, (-1, _Q5_K_BYTES))[..., kept].flatten(-2), "Q4_K")
+    def decode(packed: Tensor, stored: str) -> Tensor:
+        return dequantize(packed.unflatten(-1, (-1, _Q5_K_BYTES))[..., kept].flatten(-2), "Q4_K")
 
     def misread(right: Op, c: Context, *inputs: Estimate) -> Estimate:
-        return right(replace(c, weights=Misread(c.weights.model, str(c.weights.device))), *inputs)
+        return right(replace(c, weights=Weights(c.weights.model, str(c.weights.device), decode)), *inputs)
 
     def change(node: Node, stage: Stage, model: ModelFile) -> Node | None:
         matrices = f"blk.{stage.layer}.ffn_{node.op.removeprefix('ffn_moe_')}_exps.weight"

@@ -1,0 +1,28 @@
+"""What the oracle needs from a format of model files."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class WeightSource(Protocol):
+    """Decodes tensors by canonical name to float32, on its device, with the values that GGUF would hold.
+
+    So value heads are tiled, norm gains include their 1, and `ssm_a` is -exp(A_log).
+    """
+
+    def read(self, name: str, index: slice | np.ndarray = ...) -> Tensor:
+        """A tensor, or some of a matrix's rows."""
+
+    def experts(self, name: str, chosen: Tensor) -> Tensor:
+        """The matrices of the experts in `chosen`, a tensor on the device."""
+
+    def next_layer(self) -> None:
+        """Drop whatever was kept for the last layer."""
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor to the oracle's device. A copy to a GPU does not wait for the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
