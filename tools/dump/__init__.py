@@ -1,1 +1,1 @@
-"""Dumping llama.cpp's taps through llama-cpp-python."""
+"""Recording another engine's taps: the steps that it takes, the taps that are kept, and the driver for llama.cpp."""

@@ -1,74 +1,98 @@
-"""Taking a script's steps in llama.cpp, and streaming their taps to a set."""
+"""Taking a script's steps in an engine, and streaming their taps to a set."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
+import torch
 
+from tapgate.gates.judge.diagnose.messages import listed
+from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
-from tapgate.refsets.source import Info, Precision, Producer
+from tapgate.refsets.recorder import Recorder
+from tapgate.refsets.source import Info
 from tapgate.refsets.steps import Step
 from tapgate.refsets.store.manifest import Manifest
 from tapgate.refsets.store.writer import SetWriter
-from tapgate.tools.dump.catalog import ROWS, all_taps
-from tapgate.tools.dump.library import load_library
-from tapgate.tools.dump.naming import taps_of
-from tapgate.tools.dump.node import Node
-from tapgate.tools.dump.runtime import Context, Settings, loaded, logit_rows
-from tapgate.tools.dump.script import Script
-from tapgate.tools.dump.selection import fed_positions, wanted_taps
+from tapgate.tools.dump.catalog import LOGITS, ROWS, all_taps, wanted_taps
+from tapgate.tools.dump.engine import ForeignEngine, Progress, logit_rows
+from tapgate.tools.dump.script import Script, describe, fed_positions
 
-# Read in every step, stored or not: the hidden rows feed the draft, and the logits choose the next token.
-_OUTPUTS = {"trunk": ("h_nextn", "result_output"), "draft": ("draft.h_nextn", "draft.result_output")}
+_SPANNED_SHOWN = 24
+
+
+class Sink(Protocol):
+    """Where taps go, step by step."""
+
+    def begin(self, step: Step) -> None: ...
+
+    def put(self, name: str, tap: np.ndarray) -> None: ...
+
+
+class _MemorySink:
+    def __init__(self) -> None:
+        self.recorder = Recorder()
+
+    def begin(self, step: Step) -> None:
+        self.recorder.add(step, {})
+
+    def put(self, name: str, tap: np.ndarray) -> None:
+        self.recorder.taps[-1][name] = torch.from_numpy(tap.copy())
 
 
 class Collector:
-    """Takes one step's taps as llama.cpp computes them. A missing, ambiguous or non-finite tap stops the dump."""
+    """Takes one step's taps as the engine offers them. One that is ambiguous or of the wrong size stops the dump."""
 
     def __init__(
-        self, step: Step, spec: Spec, stored: Collection[str], store: Callable[[str, np.ndarray], None]
+        self, step: Step, spec: Spec, stored: Collection[str], store: Callable[[str, np.ndarray], None], finite: bool
     ) -> None:
-        self.outputs: dict[str, np.ndarray] = {}
-        self._step, self._spec, self._stored, self._store = step, spec, stored, store
+        self._step, self._stored, self._store, self._finite = step, stored, store, finite
         self._shapes = all_taps(spec, step.graph)
-        self._wanted = {*stored, *_OUTPUTS[step.graph]}
         self._seen: set[str] = set()
-
-    def visit(self, node: Node) -> None:
-        for name, read in taps_of(node, self._step, self._spec):
-            self.offer(name, read)
+        self._logits: np.ndarray | None = None
 
     def offer(self, name: str, read: Callable[[], np.ndarray]) -> None:
-        if name not in self._wanted:
+        is_logits = name == LOGITS[self._step.graph]  # read in every step, because they choose the next token
+        if name not in self._stored and not is_logits:
             return
         if name in self._seen:
-            raise BadInput(f"the tap {name} is ambiguous: two nodes of llama.cpp's graph give it")
+            raise BadInput(f"the tap {name} is ambiguous: the engine gives it twice")
         self._seen.add(name)
-        rows = logit_rows(self._step) if name.endswith("result_output") else self._step.rows
-        shape = tuple(rows if size == ROWS else size for size in self._shapes[name])
         tap = read()
-        if tap.size != np.prod(shape):
-            raise BadInput(f"the tap {name} has {tap.size} values, and should have the shape {list(shape)}")
-        tap = tap.reshape(shape)
-        if not np.isfinite(tap).all():
-            place = np.argwhere(~np.isfinite(tap))[0]
-            raise BadInput(f"the tap {name} is not finite: {tap[tuple(place)]} at {place.tolist()}")
-        if name in _OUTPUTS[self._step.graph]:
-            self.outputs[name] = tap
+        if is_logits:
+            tap = tap.reshape(-1, tap.shape[-1])[-logit_rows(self._step) :]
+        tap = self._checked(name, tap, logit_rows(self._step) if is_logits else self._step.rows)
+        if is_logits:
+            self._logits = tap
         if name in self._stored:
             self._store(name, tap)
 
-    def finish(self) -> None:
-        if missing := sorted(self._wanted - self._seen):
-            more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
-            raise BadInput(f"missing from llama.cpp's graph: {', '.join(missing[:4])}{more}. Is it another build?")
+    def _checked(self, name: str, tap: np.ndarray, rows: int) -> np.ndarray:
+        shape = tuple(rows if size == ROWS else size for size in self._shapes[name])
+        if tap.size != np.prod(shape):
+            raise BadInput(f"the tap {name} has {tap.size} values, and should have the shape {list(shape)}")
+        tap = tap.reshape(shape)
+        if self._finite and not np.isfinite(tap).all():
+            place = np.argwhere(~np.isfinite(tap))[0]
+            raise BadInput(f"the tap {name} is not finite: {tap[tuple(place)]} at {place.tolist()}")
+        return tap
+
+    @property
+    def logits(self) -> np.ndarray:
+        if self._logits is None:
+            raise BadInput(f"the engine gave no {LOGITS[self._step.graph]}")
+        return self._logits
+
+    @property
+    def missing(self) -> set[str]:
+        return set(self._stored) - self._seen
 
 
-class Feed:
+class HiddenRows:
     """The hidden rows that later draft steps will be fed."""
 
     def __init__(self, steps: Sequence[Step], pairing: str, width: int) -> None:
@@ -104,71 +128,83 @@ def dump(
     model: ModelFile,
     script: Script,
     folder: Path,
-    settings: Settings,
+    engine: ForeignEngine,
     layers: tuple[int, ...] | None = None,
-    progress: Callable[[str], None] = lambda line: None,
+    progress: Progress = lambda line: None,
+    finite: bool = True,
 ) -> Manifest:
-    """Write a set into an empty folder. `layers` taps only those; the draft is the layer after the trunk's last."""
-    spec, writer = model.spec, SetWriter(folder)
+    """Write a set into an empty folder.
+
+    `layers` taps only those; the draft is the layer after the trunk's last. With `finite`, a NaN or an infinity stops
+    the run, as it must for a reference. Without it, the tap is kept for the judge to fail.
+    """
+    writer = SetWriter(folder)
+    return writer.finish(_run(model, script, writer, engine, layers, progress, finite))
+
+
+def record_script(model: ModelFile, script: Script, engine: ForeignEngine) -> Recorder:
+    """Every tap of the script's steps, in memory and finite or not."""
+    sink = _MemorySink()
+    sink.recorder.info = _run(model, script, sink, engine, None, lambda line: None, finite=False)
+    return sink.recorder
+
+
+def _run(
+    model: ModelFile,
+    script: Script,
+    sink: Sink,
+    engine: ForeignEngine,
+    layers: tuple[int, ...] | None,
+    progress: Progress,
+    finite: bool,
+) -> Info:
+    """Take the steps, and return what the taps declare."""
+    spec = model.spec
     chosen = range(spec.layers + 1) if layers is None else layers
     steps = [s if s.graph == "trunk" or spec.layers in chosen else replace(s, tapped=False) for s in script.steps]
-    if not any(step.tapped for step in steps):
-        raise BadInput("nothing would be tapped: the chosen steps are the draft's, and the chosen layers are not")
+    _check_steps(steps, engine)
     wanted = wanted_taps(steps, spec, chosen, script.pairing)
-    feed = Feed(steps, script.pairing, spec.width)
-    with ExitStack() as stack:
-        progress("loading the model into llama.cpp")
-        contexts = _open_contexts(stack, model, steps, settings)
+    hidden_rows = HiddenRows(steps, script.pairing, spec.width)
+    missing: set[str] = set()
+    with engine.start(model, steps, progress) as session:
         for index, planned in enumerate(steps):
             step = script.filled(planned)
-            writer.begin(step)
-            collector = Collector(step, spec, wanted[index], writer.put)
+            sink.begin(step)
+            collector = Collector(step, spec, wanted[index], sink.put, finite)
             try:
-                fed = feed.rows(step) if step.graph == "draft" else None
+                fed = hidden_rows.rows(step) if step.graph == "draft" else None
                 if fed is not None:
                     collector.offer(f"mtp_h_input-{spec.layers}", fed.copy)
-                contexts[step.graph].take(step, fed, collector.visit)
-                collector.finish()
+                hidden = session.take(step, fed, collector.offer)
+                script.saw(step, collector.logits)
             except BadInput as error:
                 raise BadInput(f"step {index} ({describe(step)}): {error}") from None
-            hidden, logits = (collector.outputs[name] for name in _OUTPUTS[step.graph])
-            feed.note(index, step, hidden)
-            script.saw(step, logits)
-            progress(f"step {index} of 0-{len(steps) - 1}: {describe(step)}, {len(wanted[index])} taps")
-    precision = Precision(activations="ggml", state="f32", kv="f16")
-    return writer.finish(Info(model.identity(), _producer(settings), precision, script.pairing, layers))
+            if hidden is not None:
+                hidden_rows.note(index, step, hidden)
+            missing |= collector.missing
+            count = len(wanted[index]) - len(collector.missing)
+            progress(f"step {index} of 0-{len(steps) - 1}: {describe(step)}, {count} taps")
+    if missing:
+        progress(_spanned(missing, spec, engine.name))
+    return Info(model.identity(), session.producer, session.precision, script.pairing, layers)
 
 
-def describe(step: Step) -> str:
-    where = f"position {step.start}" if step.rows == 1 else f"positions {step.start}-{step.positions[-1]}"
-    notes = [f"slot {step.slot}"] * (step.slot > 0) + ["chained"] * step.chained
-    return ", ".join([step.graph, where, *notes, *[f"keeps {step.keep}"] * (step.keep < step.rows)])
+def _check_steps(steps: Sequence[Step], engine: ForeignEngine) -> None:
+    if not any(step.tapped for step in steps):
+        raise BadInput("nothing would be tapped: the chosen steps are the draft's, and the chosen layers are not")
+    drafts, rolls_back = engine.drafts, engine.rolls_back
+    for index, step in enumerate(steps):
+        if step.prefix_from is not None:
+            problem = "resumes from a cached prefix, which a dump cannot replay"
+        elif step.graph == "draft" and not drafts:
+            problem = f"is the draft's, and this {engine.name} does not run the draft"
+        elif step.graph == "trunk" and step.keep < step.rows and not rolls_back:
+            problem = f"rejects rows, and this {engine.name} cannot roll back"
+        else:
+            continue
+        raise BadInput(f"step {index} ({describe(step)}) {problem}")
 
 
-def _open_contexts(stack: ExitStack, model: ModelFile, steps: Sequence[Step], settings: Settings) -> dict[str, Context]:
-    graphs = {graph: [step for step in steps if step.graph == graph] for graph in ("trunk", "draft")}
-    drafting = bool(graphs["draft"])
-    trunk = stack.enter_context(loaded(model.path, settings, drafting and model.draft_path is None))
-    handles = {"trunk": trunk, "draft": trunk}
-    if drafting and model.draft_path is not None:
-        handles["draft"] = stack.enter_context(loaded(model.draft_path, settings, True))
-    return {
-        graph: stack.enter_context(closing(Context(handles[graph], taken, settings)))
-        for graph, taken in graphs.items()
-        if taken
-    }
-
-
-def _producer(settings: Settings) -> Producer:
-    details = {
-        "cards": [card.description for card in settings.cards],
-        "n_gpu_layers": settings.n_gpu_layers,
-        "n_cpu_moe": settings.n_cpu_moe,
-        "flash_attention": settings.flash_attention,
-        "kv_type": "f16",
-        "repacked_weights": False,
-        "threads": settings.threads,
-    }
-    if settings.cards:
-        details["cublas_compute_type"] = load_library().cublas_compute_type
-    return Producer("llama.cpp", load_library().build, settings.cards[0].backend if settings.cards else "cpu", details)
+def _spanned(missing: Collection[str], spec: Spec, engine: str) -> str:
+    stems = dict.fromkeys(name.partition("-")[0] for name in nodes_by_name(spec) if name in missing)
+    return f"spanned, because {engine} does not name them: {listed(list(stems), _SPANNED_SHOWN)}"

@@ -11,6 +11,44 @@ DEPTH = 3  # chained draft steps
 KEPT = 2  # of the multi-row step's DEPTH + 1 rows, so that the step after it follows a rollback
 MAX_CHUNK = 512
 
+# A row of 35B-A3B's taps takes about 15 MB, so each use takes only the tokens that it needs from this text.
+DEFAULT_PROMPT = '''def read_lines(path, encoding="utf-8"):
+    """Return the lines of a file, without their endings."""
+    with open(path, encoding=encoding) as file:
+        for line in file:
+            yield line.rstrip("\\r\\n")
+
+
+class WordCounter:
+    """Count how often each word appears, ignoring case and any word shorter than `shortest`."""
+
+    def __init__(self, shortest=3):
+        self.shortest = shortest
+        self.counts = {}
+
+    def update(self, lines):
+        for word in (word.lower() for line in lines for word in line.split()):
+            if len(word) >= self.shortest:
+                self.counts[word] = self.counts.get(word, 0) + 1
+
+    def most_common(self, limit=10):
+        return sorted(self.counts.items(), key=lambda item: -item[1])[:limit]
+'''
+SET_TOKENS = 32  # for a reference set
+VERDICT_TOKENS = 128  # for judging the engine itself: tests that pool over rows sharpen with their number
+
+
+def describe(step: Step) -> str:
+    where = f"position {step.start}" if step.rows == 1 else f"positions {step.start}-{step.positions[-1]}"
+    notes = [f"slot {step.slot}"] * (step.slot > 0) + ["chained"] * step.chained
+    return ", ".join([step.graph, where, *notes, *[f"keeps {step.keep}"] * (step.keep < step.rows)])
+
+
+def fed_positions(step: Step, pairing: str) -> range:
+    """The trunk's hidden rows that a draft step is fed. Row -1 is zeros."""
+    first = step.start - (pairing == "zero-row")
+    return range(0) if step.chained else range(first, first + step.rows)
+
 
 class Script:
     """Steps whose tokens are known beforehand."""
@@ -30,24 +68,26 @@ class Script:
 class Greedy(Script):
     """A prompt in chunks, a single row, a chain of proposals, a multi-row step that is partly kept, and a single row.
 
-    The draft walks each trunk step's rows straight after it. Tokens after the prompt are llama.cpp's greedy choices.
+    The draft runs over each trunk step's rows straight after it. Tokens after the prompt are the engine's greedy
+    choices. With no `rollback`, the multi-row step is kept whole.
     """
 
-    def __init__(self, prompt: Sequence[int], draft: bool, chunk: int | None = None) -> None:
+    def __init__(self, prompt: Sequence[int], draft: bool, chunk: int | None = None, rollback: bool = True) -> None:
         super().__init__([])
         self._prompt = list(prompt)
         self._text = list(prompt)
-        self._walked: tuple[int, ...] = ()
+        self._trunk_tokens: tuple[int, ...] = ()
         self._draft = draft
         end = len(prompt)
         chunk = chunk or min(MAX_CHUNK, end // 2 + 1, max(1, end - 1))
         for start in range(0, end, chunk):
             self._pass(start, min(chunk, end - start))
         self._pass(end, 1)
-        for link in range(DEPTH if draft else 0):
-            self._add("draft", end + 1 + link, 1, keep=0, chained=link > 0)
-        self._pass(end + 1, DEPTH + 1, KEPT)
-        self._pass(end + 1 + KEPT, 1)
+        for draft_step in range(DEPTH if draft else 0):
+            self._add("draft", end + 1 + draft_step, 1, keep=0, chained=draft_step > 0)
+        kept = KEPT if rollback else DEPTH + 1
+        self._pass(end + 1, DEPTH + 1, kept)
+        self._pass(end + 1 + kept, 1)
 
     def _pass(self, start: int, rows: int, keep: int | None = None) -> None:
         self._add("trunk", start, rows, keep or rows)
@@ -59,14 +99,14 @@ class Greedy(Script):
 
     def filled(self, step: Step) -> Step:
         if step.graph == "draft" and step.keep:
-            return replace(step, tokens=self._walked)
+            return replace(step, tokens=self._trunk_tokens)
         # With no draft to propose them, the multi-row step's later rows repeat the prompt.
         tokens = self._text[step.start : step.start + step.rows] + self._prompt[:DEPTH] * DEPTH
         return replace(step, tokens=tuple(tokens[: step.rows]))
 
     def saw(self, step: Step, logits: np.ndarray) -> None:
         if step.graph == "trunk":
-            self._walked = step.tokens
+            self._trunk_tokens = step.tokens
             if step.start + step.keep >= len(self._prompt):
                 chosen = int(logits[step.keep - step.rows - 1].argmax())
                 self._text[step.start :] = [*step.tokens[: step.keep], chosen]

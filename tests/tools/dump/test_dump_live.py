@@ -18,7 +18,6 @@ from tapgate.refsets.store.reader import open_set
 from tapgate.tools.cli import main
 from tapgate.tools.dump.catalog import all_taps
 from tapgate.tools.dump.dumper import Collector
-from tapgate.tools.dump.library import load_library
 from tapgate.tools.fixture import tiny_model
 
 pytest.importorskip("llama_cpp")
@@ -67,13 +66,13 @@ def test_a_set_covers_every_kind_of_step_and_says_how_it_was_made(whole):
 
 def test_repeated_and_missing_node_names_are_told_apart(whole):
     for index, prefix, layer in ((2, "", 3), (3, "mtp_", 4)):
-        projected, normed, turned = (
+        projected, normed, rotated = (
             whole.read(index, f"{prefix}{stem}-{layer}").view(10, 2, 256)
             for stem in ("Kcur_proj", "Kcur_normed", "Kcur")
         )
         gain = normed / torch.nn.functional.rms_norm(projected, [256], eps=1e-6)
         torch.testing.assert_close(gain, gain[:1, :1].expand_as(gain))
-        assert torch.equal(turned[..., 64:], normed[..., 64:]) and not torch.equal(turned, normed)
+        assert torch.equal(rotated[..., 64:], normed[..., 64:]) and not torch.equal(rotated, normed)
 
 
 def test_the_embedded_set_is_what_a_dump_gives(tmp_path):
@@ -140,10 +139,10 @@ def write_fused(source, path):
             writer.add_key_value(key, field.contents(), field.types[0], inner)
     types = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
-    for whole, parts in (("attn_qkv", "attn_q attn_k attn_v"), ("ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps")):
+    for whole, stems in (("attn_qkv", "attn_q attn_k attn_v"), ("ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps")):
         for layer in range(3):
-            if pieces := [tensors.pop(n) for part in parts.split() if (n := f"blk.{layer}.{part}.weight") in tensors]:
-                tensors[f"blk.{layer}.{whole}.weight"] = np.concatenate(pieces, -2)
+            if parts := [tensors.pop(n) for stem in stems.split() if (n := f"blk.{layer}.{stem}.weight") in tensors]:
+                tensors[f"blk.{layer}.{whole}.weight"] = np.concatenate(parts, -2)
     for name, data in tensors.items():
         writer.add_tensor(name, data, raw_dtype=types.get(name))
     writer.write_header_to_file()
@@ -197,8 +196,8 @@ def test_like_follows_slots_rollbacks_and_restarts(tmp_path):
 @pytest.mark.parametrize("pairing", ["zero-row", "shifted"])
 def test_like_feeds_the_draft_by_the_declared_pairing(tmp_path, pairing):
     draft = {"graph": "draft"}
-    walked = [2, 3, 4] if pairing == "shifted" else [1, 2, 3]
-    steps = [([1, 2, 3], {}), (walked, draft | {"keep": 2}), ([5], draft | {"chained": True})]
+    drafted = [2, 3, 4] if pairing == "shifted" else [1, 2, 3]
+    steps = [([1, 2, 3], {}), (drafted, draft | {"keep": 2}), ([5], draft | {"chained": True})]
     recorded(tmp_path / "taps", steps, pairing)
     taps = dumped(tmp_path / "set", "--like", tmp_path / "taps")
     hidden = taps.read(0, "h_nextn")
@@ -215,6 +214,12 @@ def test_like_refuses_a_draft_row_that_no_trunk_row_feeds(tmp_path):
     assert result.exit_code == 2 and "hidden row 1" in result.stderr
 
 
+def test_like_refuses_a_step_that_resumes_from_a_prefix(tmp_path):
+    recorded(tmp_path / "taps", [([1, 2, 3], {}), ([4], {"slot": 1, "start": 2, "prefix_from": 0})])
+    result = run(tmp_path / "set", "--like", tmp_path / "taps")
+    assert result.exit_code == 2 and "step 1 (trunk, position 2, slot 1) resumes from a cached prefix" in result.stderr
+
+
 def test_a_non_finite_tap_stops_the_dump_and_the_old_set_stays(tmp_path):
     path = tiny_model(tmp_path / "model.gguf").path
     dumped(tmp_path / "sets" / "set", "-m", path, *PROMPT)
@@ -226,7 +231,7 @@ def test_a_non_finite_tap_stops_the_dump_and_the_old_set_stays(tmp_path):
 
 
 def test_ctrl_c_inside_llama_cpp_ends_the_dump_and_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(Collector, "visit", lambda self, node: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Collector, "offer", lambda self, name, read: signal.raise_signal(signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         assert (run(tmp_path / "set", *PROMPT).exit_code, os.listdir(tmp_path)) == (130, [])
@@ -234,6 +239,6 @@ def test_ctrl_c_inside_llama_cpp_ends_the_dump_and_leaves_nothing(tmp_path, monk
         signal.signal(signal.SIGINT, previous)
 
 
-def test_a_card_that_llama_cpp_lacks_is_exit_69(tmp_path):
-    result = run(tmp_path / "set", "--device", f"cuda:{len(load_library().cards())}")
+def test_a_gpu_that_llama_cpp_lacks_is_exit_69(tmp_path):
+    result = run(tmp_path / "set", "--device", "cuda:99")
     assert result.exit_code == 69 and "no GPU" in result.stderr

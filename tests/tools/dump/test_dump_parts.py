@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -22,7 +20,7 @@ SPEC = PRESETS["tiny"].spec
 
 
 def collector():
-    return Collector(Step("trunk", 0, (1, 2), (0, 1), 2), SPEC, {"l_out-0"}, lambda name, tap: None)
+    return Collector(Step("trunk", 0, (1, 2), (0, 1), 2), SPEC, {"l_out-0"}, lambda name, tap: None, finite=True)
 
 
 def rows():
@@ -36,11 +34,12 @@ def test_an_ambiguous_tap_stops_the_dump():
         taking.offer("l_out-0", rows)
 
 
-def test_a_missing_tap_stops_the_dump():
+def test_a_missing_tap_is_noted_and_missing_logits_stop_the_dump():
     taking = collector()
     taking.offer("h_nextn", rows)
-    with pytest.raises(BadInput, match=r"missing from llama\.cpp's graph: l_out-0, result_output"):
-        taking.finish()
+    assert taking.missing == {"l_out-0"}
+    with pytest.raises(BadInput, match="gave no result_output"):
+        _ = taking.logits
 
 
 def test_a_tap_of_another_size_stops_the_dump():
@@ -86,6 +85,10 @@ def test_steps_can_be_listed():
         ("--dest new --pairing shifted", "--like"),
         ("--dest new --device cpu -ngl 9", "contradicts"),
         ("--dest new --device tpu", "unknown device"),
+        ("--dest new --llama nowhere", "nowhere is not a folder"),
+        ("--dest new --llama set", "has no shared libllama"),
+        ("--dest new --dtype f32", "--dtype is for --engine transformers and mlx"),
+        ("--dest new --engine mlx -ngl 0", "not for --engine mlx"),
     ],
 )
 def test_a_refusal_comes_before_the_work_and_changes_nothing(tmp_path, monkeypatch, arguments, cause):
@@ -94,11 +97,11 @@ def test_a_refusal_comes_before_the_work_and_changes_nothing(tmp_path, monkeypat
     before = tree(tmp_path)
     result = CliRunner().invoke(main, ["dump", *arguments.split()])
     assert (result.exit_code, tree(tmp_path)) == (2, before)
-    assert cause in result.stderr and "llama.cpp" not in result.stderr
+    assert cause in result.stderr and "llama.cpp (" not in result.stderr
 
 
 def test_without_llama_cpp_the_exit_code_is_69(tmp_path):
-    command = [sys.executable, "-P", "-m", "tapgate.tools", "dump", "--dest", tmp_path / "set"]
-    result = subprocess.run(command, env=os.environ | {"LLAMA_CPP_LIB_PATH": str(tmp_path)}, capture_output=True)
-    assert (result.returncode, os.listdir(tmp_path)) == (69, [])
-    assert b"cannot load llama.cpp" in result.stderr
+    command = ["dump", "--dest", str(tmp_path / "set")]
+    result = CliRunner().invoke(main, command, env={"LLAMA_CPP_LIB_PATH": str(tmp_path)})
+    assert (result.exit_code, os.listdir(tmp_path)) == (69, [])
+    assert "cannot load llama.cpp" in result.stderr

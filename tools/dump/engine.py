@@ -1,0 +1,61 @@
+"""What the dumper needs of an engine."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+
+from tapgate.model.errors import BadInput
+from tapgate.model.file import ModelFile
+from tapgate.refsets.source import DeclaredPrecision, Producer
+from tapgate.refsets.steps import Step
+
+Offer = Callable[[str, Callable[[], np.ndarray]], None]  # takes a tap's name, and calls the function if it wants it
+Progress = Callable[[str], None]
+
+ALL_LOGITS = 16  # a step of more rows keeps only its last row's logits
+
+
+def logit_rows(step: Step) -> int:
+    return step.rows if step.rows <= ALL_LOGITS else 1
+
+
+def cuda_index(device: str) -> int | None:
+    """The GPU that `--device` asks for, or None for `auto` and `cpu`."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,9}))?", device)
+    if not match:
+        raise BadInput(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
+    return int(match[1] or 0) if device.startswith("cuda") else None
+
+
+class Session(Protocol):
+    """An engine with a model loaded."""
+
+    producer: Producer
+    precision: DeclaredPrecision
+
+    def take(self, step: Step, fed: np.ndarray | None, offer: Offer) -> np.ndarray | None:
+        """Run a step, offer each of its taps, and then drop the rows that it does not keep.
+
+        A draft step is `fed` hidden rows. If the session drafts, returns those that the engine gives for that purpose.
+        """
+
+
+class ForeignEngine(Protocol):
+    """An engine and its settings. Nothing is loaded before `start`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def drafts(self) -> bool:
+        """Whether it runs the MTP layer."""
+
+    @property
+    def rolls_back(self) -> bool:
+        """Whether it can drop some of a trunk step's rows."""
+
+    def start(self, model: ModelFile, steps: Sequence[Step], progress: Progress) -> AbstractContextManager[Session]:
+        """Load the model, with enough memory for these steps."""

@@ -1,0 +1,60 @@
+"""A tensor of llama.cpp's graph. It can be read only while the shim waits at the node that it came with."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tapgate.model.errors import BadInput
+from tapgate.tools.dump.llama.shim import Command, Shim
+
+_DTYPES = {"f32": np.dtype(np.float32), "i32": np.dtype(np.int32)}
+_LAYERED = re.compile(r"(.+)-(\d+)")
+_FIELDS = 7  # that describe one tensor
+
+
+class GgmlTensor:
+    """`Kcur-3` has the stem `Kcur` and the layer 3. A copy made between backends has its name inside a longer one."""
+
+    def __init__(self, shim: Shim, fields: Sequence[str]) -> None:
+        self._shim = shim
+        self.name, self.op, self._address, self._type, self._offset, self._shape, self._strides = fields
+        layered = _LAYERED.fullmatch(self.name)
+        self.stem: str = layered[1] if layered else self.name
+        self.layer: int | None = int(layered[2]) if layered else None
+
+    @property
+    def offset(self) -> int:
+        """How many values into the viewed tensor this one starts."""
+        return int(self._offset) // self._dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        """The values, outermost axis first."""
+        shape, strides = ([int(number) for number in text.split()] for text in (self._shape, self._strides))
+        if 0 in shape:
+            return np.empty(shape, self._dtype)
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) // self._dtype.itemsize
+        return np.ascontiguousarray(np.lib.stride_tricks.as_strided(self.read_first(last + 1), shape, strides))
+
+    def read_first(self, count: int) -> np.ndarray:
+        """The first values as they lie in memory, on whichever backend holds them."""
+        self._shim.send(Command.READ, int(self._address), count * self._dtype.itemsize)
+        return self._shim.receive(count, self._dtype)
+
+    @property
+    def _dtype(self) -> np.dtype:
+        if self._type not in _DTYPES:
+            raise BadInput(f"llama.cpp's node {self.name} has the type {self._type}, not f32 or i32")
+        return _DTYPES[self._type]
+
+
+class GgmlNode(GgmlTensor):
+    """A tensor that has just been computed, with its first two operands and the tensor that it is a view of.
+
+    One of those that it lacks has an empty name and op.
+    """
+
+    def __init__(self, shim: Shim, fields: Sequence[str]) -> None:
+        own, *related = (fields[start : start + _FIELDS] for start in range(0, len(fields), _FIELDS))
+        super().__init__(shim, own)
+        self.first, self.second, self.viewed = (GgmlTensor(shim, part) for part in related)
