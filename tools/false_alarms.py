@@ -24,7 +24,7 @@ from tapgate.refsets.store.reader import open_set
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
 from tapgate.tools.dump.dumper import dump
-from tapgate.tools.dump.runtime import choose_settings
+from tapgate.tools.dump.llama.runtime import LlamaCpp
 from tapgate.tools.dump.script import Greedy
 
 LENGTHS = (1, 40)
@@ -46,13 +46,13 @@ def clauses_by_prompt(model: ModelFile, device: str, count: int, seed: int) -> l
     chosen = select_device(device)
     from tapgate.gates.taps.gate import gate_sets  # imports Triton, so only once the device is chosen
 
-    settings = choose_settings("auto" if chosen.is_gpu else "cpu", None, 0, False, min(torch.get_num_threads(), 16))
+    engine = LlamaCpp(device="auto" if chosen.is_gpu else "cpu", threads=min(torch.get_num_threads(), 16))
     with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
         sets = []
         for index, prompt in enumerate(prompts(model, count, seed)):
             notice(f"dumping prompt {index + 1} of {count}, {len(prompt)} tokens")
             (path := Path(folder) / str(index)).mkdir()
-            dump(model, Greedy(prompt, model.spec.has_draft), path, settings)
+            dump(model, Greedy(prompt, model.spec.has_draft), path, engine)
             sets.append(open_set(path, model.identity()))
         return gate_sets(Request(model, chosen, progress=notice), sets)
 

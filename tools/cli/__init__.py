@@ -17,7 +17,7 @@ from tapgate.tools.cli.console import notice, print_json_error
 COMMANDS = {
     "gate": "Run gates on the Triton engine.",
     "compare": "Gate another engine's taps.",
-    "dump": "Dump llama.cpp's taps and install them as a reference set.",
+    "dump": "Record another engine's taps, and install them as a reference set.",
     "verify": "Check a set's manifest and hashes.",
     "check": "Say from headers alone whether files can run and draft.",
     "plan": "Give memory floors and placement from the header alone.",

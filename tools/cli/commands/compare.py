@@ -13,6 +13,7 @@ from tapgate.refsets.source import KV_PRECISIONS, PAIRINGS, STATE_PRECISIONS
 from tapgate.refsets.steps import ACTIVATION_PRECISIONS
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
+from tapgate.tools.cli.engine_options import EngineFlags, engine_options, taps_to_judge
 from tapgate.tools.cli.report_output import Output, report_options
 from tapgate.tools.runner.lock import gpu_lock
 
@@ -24,8 +25,9 @@ QUIET_BELOW = 100_000_000  # bytes of weights: a smaller model is done before pr
 
 
 @click.command("compare")
-@click.argument("taps", type=options.PATH)
+@click.argument("taps", type=options.PATH, required=False)
 @options.model_options
+@engine_options
 @options.refset_option
 @click.option(
     "--precision", type=click.Choice(ACTIVATION_PRECISIONS), help="Of activations. Needed unless the taps declare it."
@@ -48,17 +50,27 @@ QUIET_BELOW = 100_000_000  # bytes of weights: a smaller model is done before pr
 )
 @options.device_option
 @report_options
-def command(taps: Path, model: "ModelFile", refset: Path | None, device: str, output: Output, **declared: Any) -> None:
+def command(
+    taps: Path | None,
+    model: "ModelFile",
+    flags: EngineFlags,
+    refset: Path | None,
+    device: str,
+    output: Output,
+    **declared: Any,
+) -> None:
     """Gate another engine's taps.
 
     TAPS is a tap set, a safetensors or .npz file, or a folder of .npy files. Each tap is checked against its own
     inputs, and with --refset also against llama.cpp's. A flag outranks what the taps declare.
+
+    With --llama or --engine in place of TAPS, that engine is run and recorded first.
     """
     from tapgate.gates.compare import compare
 
     chosen = find_device(device)
     large = sum(stored.nbytes for stored in model.tensors.values()) >= QUIET_BELOW
-    with gpu_lock(chosen, GPU_WAIT, notice):
+    with gpu_lock(chosen, GPU_WAIT, notice), taps_to_judge(taps, flags, model, device) as taps:
         result = compare(taps, model, refset=refset, device=chosen.name, progress=notice if large else None, **declared)
     made_of = provenance(model, refset) | {"taps": taps.resolve().name}
     sys.exit(output.finish(Report(chosen if chosen.is_gpu else Device("cpu", "CPU"), [result], made_of)))
