@@ -1,6 +1,5 @@
 """`tapgate fixture`: write a seeded model with a released model's shapes and types."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from tapgate.model.memory.units import format_size
 from tapgate.model.spec import Spec, Yarn
 from tapgate.tools.cli.console import print_json
 from tapgate.tools.cli.options import PATH, json_option
-from tapgate.tools.fixture import PRESETS, resized, write_fixture
+from tapgate.tools.fixture import PRESETS, Realism, Recipe, resized, write_fixture
 from tapgate.tools.fixture.metadata import MIN_TOKENIZED_VOCAB
 from tapgate.tools.fixture.writer import tensor_bytes
 
@@ -54,6 +53,19 @@ def _spec(base: Spec, yarn: float | None, no_mtp: bool, sizes: dict[str, int | N
 @click.option("--experts", type=click.IntRange(1, _MAX_EXPERTS), help="Routed experts in a layer.")
 @click.option("--vocab", type=click.IntRange(MIN_TOKENIZED_VOCAB, _MAX_VOCAB), help="Tokens.")
 @click.option("--type", "types", multiple=True, metavar="[TENSOR=]TYPE", help="As Q4_0, or ffn_down_exps=IQ2_S.")
+@click.option("--realistic", is_flag=True, help="Follow the published statistics of released weights.")
+@click.option(
+    "--expert-reuse",
+    type=float,
+    metavar="SHARE",
+    help="With --realistic: the share of a token's experts that the next one uses too.  [default: 0.3 for 8 of 256]",
+)
+@click.option(
+    "--acceptance",
+    type=float,
+    metavar="SHARE",
+    help="With --realistic: the share of greedy drafts accepted at depth 3.  [default: 0.7]",
+)
 @click.option("--outliers", is_flag=True, help="Plant channels 1,000 times the rest, and near-zero rows.")
 @click.option("--yarn", type=float, metavar="FACTOR", help="Stretch the context with YaRN.")
 @click.option("--no-mtp", is_flag=True, help="Leave out the NextN layer.")
@@ -64,6 +76,9 @@ def command(
     out: Path,
     preset: str,
     types: tuple[str, ...],
+    realistic: bool,
+    expert_reuse: float | None,
+    acceptance: float | None,
     outliers: bool,
     yarn: float | None,
     no_mtp: bool,
@@ -76,10 +91,11 @@ def command(
 
     By default it has the shapes and types of Qwen3.6-35B-A3B UD-Q4_K_M, and takes 22.7 GB.
     """
-    base = PRESETS[preset]
-    recipe = replace(
-        base, spec=_spec(base.spec, yarn, no_mtp, sizes), types=_types(types), outliers=outliers, seed=seed
-    )
+    base, settings = PRESETS[preset], Realism(expert_reuse, acceptance)
+    if not realistic and settings != Realism():
+        raise BadInput("--expert-reuse and --acceptance need --realistic")
+    spec = _spec(base.spec, yarn, no_mtp, sizes)
+    recipe = Recipe(spec, _types(types), base.tied, outliers, seed, settings if realistic else None)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("writing", total=sum(tensor_bytes(recipe).values()))
