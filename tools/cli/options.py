@@ -12,6 +12,8 @@ from tapgate.tools.cli.console import JSON_OWED
 
 Command = Callable[..., Any]
 PATH = click.Path(path_type=Path, readable=False)  # whoever opens it names what is wrong with it
+OUTPUT = click.Path(path_type=Path, readable=False)  # a file that the command writes
+MODEL_FILES = "tapgate.model_files"  # in the click context's `meta`
 MAX_DEPTH = 8
 
 
@@ -49,7 +51,9 @@ def model_options(command: Command) -> Command:
             from tapgate.tools.cli.hf_download import download
 
             path = download(repo)
-        return command(*args, model=open_model(path or MODEL, draft), **kwargs)
+        model = open_model(path or MODEL, draft)
+        click.get_current_context().meta[MODEL_FILES] = model.paths
+        return command(*args, model=model, **kwargs)
 
     return with_model
 

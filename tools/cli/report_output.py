@@ -1,7 +1,6 @@
 """Where the report of `gate` or `compare` goes."""
 
 import functools
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,24 +10,9 @@ import click
 from tapgate.gates.report import Report, terminal
 from tapgate.gates.verdict import GateResult
 from tapgate.model.errors import BadInput
-from tapgate.refsets.store import manifest
 from tapgate.tools.cli.console import print_json
-from tapgate.tools.cli.options import PATH, Command, json_option
-
-_INPUTS = (b"GGUF", b"\x93NUMPY", b"PK\x03\x04")
-
-
-def prepare_target(path: Path) -> None:
-    """Refuse, before the long work, a place that cannot take a report or that holds a model or taps."""
-    if path.is_dir():
-        raise BadInput(f"cannot write a report to {path}: it is a folder")
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(8).startswith(_INPUTS) or path.suffix == ".safetensors" or path.name == manifest.NAME:
-                raise BadInput(f"will not write a report over {path}: it holds a model or taps")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise BadInput(f"cannot write a report to {path}: permission denied")
+from tapgate.tools.cli.options import OUTPUT, Command, json_option
+from tapgate.tools.cli.output_files import prepare_target
 
 
 @dataclass
@@ -70,8 +54,8 @@ def report_options(command: Command) -> Command:
     """--json, --junit and --html: gives `output: Output`."""
 
     @json_option
-    @click.option("--junit", type=PATH, metavar="FILE", help="Also write JUnit XML.")
-    @click.option("--html", type=PATH, metavar="FILE", help="Also write one self-contained HTML page.")
+    @click.option("--junit", type=OUTPUT, metavar="FILE", help="Also write JUnit XML.")
+    @click.option("--html", type=OUTPUT, metavar="FILE", help="Also write one self-contained HTML page.")
     @functools.wraps(command)
     def with_output(*args: Any, as_json: bool, junit: Path | None, html: Path | None, **kwargs: Any) -> Any:
         if junit and html and junit.resolve() == html.resolve():

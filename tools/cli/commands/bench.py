@@ -24,8 +24,8 @@ from tapgate.tools.bench.tables import render_tables
 from tapgate.tools.bench.workload import Workload
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice, print_json
+from tapgate.tools.cli.output_files import prepare_target
 from tapgate.tools.cli.prompt import prompt_options, read_prompts
-from tapgate.tools.cli.report_output import prepare_target
 
 GPU_DEFAULTS = {
     "contexts": (0, 4096, 8192, 16384, 32768, 65536),
@@ -78,8 +78,8 @@ CONTEXTS, DEPTHS = Counts(1 << 24), Counts(MAX_DEPTH)
 @click.option("--llama", type=options.PATH, metavar="DIR", help="Also run DIR's llama-bench and llama-server.")
 @click.option("--llama-contexts", type=CONTEXTS, help="Context depths for llama.cpp.  [default: as --contexts]")
 @click.option("--llama-mtp", type=DEPTHS, help="One server start for each depth, or none.  [default: 0,2,3]")
-@click.option("--chart", type=options.PATH, metavar="FILE", help="Also write an SVG chart.")
-@click.option("--save", type=options.PATH, metavar="FILE", help="Also write the JSON document to a file.")
+@click.option("--chart", type=options.OUTPUT, metavar="FILE", help="Also write an SVG chart.")
+@click.option("--save", type=options.OUTPUT, metavar="FILE", help="Also write the JSON document to a file.")
 @options.json_option
 def command(model: ModelFile, device: str, chart: Path | None, save: Path | None, as_json: bool, **flags: Any) -> None:
     """Measure decode and prefill speed, with the draft off and on.
