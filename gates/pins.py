@@ -41,6 +41,10 @@ SERVER_FALSE_ALARM = 1e-6
 # the oracle's. A normal score does so once in 16,000 runs.
 SERVER_SIGMAS = 4.0
 
+# PIN(2026-12-25): a server that cuts its chains where the draft is unsure must still have this share of the accepted
+# drafts that full chains would give. Looser: smaller.
+SERVER_LEAST_DRAFT_SHARE = 0.2
+
 # PIN(2026-12-25): a band is this many estimated standard deviations of a row's rounding error. A row whose error
 # is one Gaussian draw along a single direction leaves it once in 5e8; the estimates are upper ones.
 SIGMAS = 6.0
