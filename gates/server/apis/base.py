@@ -1,0 +1,100 @@
+"""What every server's API must give the gate."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tapgate.gates.server.completion import TOP, Completion, Logprobs, Query
+from tapgate.gates.server.connection import Connection, WrongAnswer
+from tapgate.model.errors import BadInput
+from tapgate.model.file import ModelFile
+from tapgate.model.text.tokenizer import Tokenizer
+
+UNDERFLOW = -60.0  # servers take logprobs from f32 probabilities, and put a placeholder where those vanish
+
+
+class Api(ABC):
+    name: str
+    pairing = "zero-row"
+    runs_gguf = True  # given a GGUF file, it is taken to round as ggml does
+    context: int | None = None  # positions for one request
+    slots: int | None = None
+    other_draft: str | None = None  # what it drafts with, if that is known not to be the MTP layer
+
+    # What would enable a clause that the server gives no data for.
+    how_to_count_drafts = "the OpenAI API has no field for them; llama-server, vLLM and SGLang add one"
+    how_to_draft = "look at how it was started"
+    how_to_cache = "turn its prefix cache on"
+    how_to_lengthen = "give it a longer context"
+
+    def __init__(self, connection: Connection, model: ModelFile, served_model: str | None) -> None:
+        self.connection, self.tokenizer = connection, Tokenizer(model.metadata)
+        self._vocab = model.spec.vocab
+        self._model_field = {"model": served_model} if served_model else {}
+
+    @abstractmethod
+    def _complete(self, query: Query) -> Completion: ...
+
+    def _tokenize_body(self, text: str) -> dict[str, Any]:
+        return {"prompt": text}
+
+    def complete(self, query: Query) -> Completion:
+        started = time.perf_counter()
+        with self.reading("a completion"):
+            completion = self._complete(query)
+        self._check(completion)
+        return replace(completion, tokens=completion.tokens[: query.length], seconds=time.perf_counter() - started)
+
+    def tokenize(self, text: str) -> list[int] | None:
+        """The server's ids, or None if it has no route for them."""
+        try:
+            with self.reading("tokens"):
+                answer = self.connection.json("/tokenize", self._model_field | self._tokenize_body(text))
+                return [whole(token) for token in answer["tokens"]]
+        except WrongAnswer:
+            return None
+
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """Code that picks an answer apart takes its shape on trust. This turns a surprise into a message."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            cause = self.connection.quote(f"no field {error}" if isinstance(error, KeyError) else error)
+            raise WrongAnswer(f"{self.connection.url} did not give {what} as {self.name} does: {cause}") from None
+
+    def _check(self, completion: Completion) -> None:
+        rows = completion.logprobs.values()
+        largest = max([0, *completion.tokens, *(token for row in rows for token in row)])
+        if largest >= self._vocab:
+            raise BadInput(
+                f"{self.connection.url} gave token {largest}, and the model has {self._vocab}: it serves another model"
+            )
+        if any(logprob > 1 for row in rows for logprob in row.values()):
+            raise BadInput(f"{self.connection.url} gave logits for logprobs: in vLLM, use --logprobs-mode raw_logprobs")
+
+
+def whole(value: Any) -> int:
+    """A token or a count."""
+    if type(value) is not int or not 0 <= value < 1 << 53:
+        raise ValueError(f"{value!r} is no whole number")
+    return value
+
+
+def whole_or_none(value: Any) -> int | None:
+    return None if value is None else whole(value)
+
+
+def best(pairs: Iterable[tuple[Any, Any]]) -> Logprobs:
+    """The likeliest of these (token, logprob) pairs. JSON has no NaN, so servers send null for it."""
+    row = {whole(token): math.nan if logprob is None else float(logprob) for token, logprob in pairs}
+    kept = sorted((token for token in row if not row[token] < UNDERFLOW), key=lambda token: (-row[token], token))
+    return {token: row[token] for token in kept[:TOP]}
+
+
+def by_position(first: int, rows: Iterable[Logprobs]) -> dict[int, Logprobs]:
+    return {position: row for position, row in enumerate(rows, first) if row}

@@ -1,0 +1,1 @@
+"""The server gate's clauses, a file for each subject."""

@@ -1,0 +1,73 @@
+"""The model is right."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tapgate.gates.judge.diagnose.signatures import trunk
+from tapgate.gates.judge.diagnose.signatures.fault import ROPES, Fault, rope_of
+from tapgate.gates.oracle.forward import Variant
+from tapgate.gates.server.clauses.rows import RowJudge
+from tapgate.gates.server.completion import Row
+from tapgate.gates.server.noise import Errors, Noise, sizes
+from tapgate.gates.server.reference import Referee, Reference
+from tapgate.gates.verdict import Clause
+from tapgate.model.file import ModelFile
+
+LOGPROBS = "logprobs_follow_the_oracle"
+MARGINS = "greedy_tokens_follow_the_oracle"
+
+LOOK_AT = "the server's weights and RoPE settings, and whether --precision and --kv-precision describe it"
+ROPE_BASES = (10_000, 100_000, 1_000_000, 10_000_000)  # the usual defaults
+NAMING_CONTEXT = 48  # known faults are tried on short rows only, because each costs a run of the oracle
+RIVAL = 1.5  # a second match is named if it leaves at most this multiple of the best one's error
+
+
+def model_is_right(rows: Sequence[Row], reference: Reference, judge: RowJudge) -> list[Clause]:
+    """Margins are judged even beside logprobs: a server can report the right ones and emit another token."""
+    errors = Errors.of(rows, reference.exact)
+    margins = judge.clause(MARGINS, Errors(margins=errors.margins), "greedy tokens are not the oracle's", LOOK_AT)
+    if not errors.logprobs:
+        return [Clause.not_run(LOGPROBS, "the server gave none when asked: let it return top logprobs"), margins]
+    return [judge.clause(LOGPROBS, Errors(errors.logprobs), "logprobs are not the oracle's", LOOK_AT), margins]
+
+
+def with_known_faults(
+    clauses: Sequence[Clause], rows: Sequence[Row], reference: Reference, noise: Noise, referee: Referee
+) -> list[Clause]:
+    matches = _matching_faults(rows, reference, noise, referee)
+    return [replace(c, failure=replace(c.failure, matches=matches)) if c.failure else c for c in clauses]
+
+
+def _matching_faults(rows: Sequence[Row], reference: Reference, noise: Noise, referee: Referee) -> tuple[str, ...]:
+    """The known faults with which the oracle would pass these rows, and fit them at least twice as well."""
+    rows = [row for row in rows if len(row.context) <= NAMING_CONTEXT]
+    titles, variants = zip(*_faulty_variants(referee.model), strict=True)
+    right = _misfit(Errors.of(rows, reference.exact))
+    left: dict[str, float] = {}
+    for title, logprobs in zip(titles, referee.logprobs(rows, variants), strict=True):
+        errors = Errors.of(rows, logprobs)
+        worst = noise.worst(errors)
+        if worst and not worst.fails and 2 * _misfit(errors) < right:
+            left[title] = min(_misfit(errors), left.get(title, np.inf))
+    return tuple(title for title in sorted(left, key=left.__getitem__) if left[title] <= RIVAL * min(left.values()))
+
+
+def _misfit(errors: Errors) -> float:
+    return float(np.median(sizes(errors.logprobs)) if errors.logprobs else np.mean(sizes(errors.margins)))
+
+
+def _faulty_variants(model: ModelFile) -> list[tuple[str, Variant]]:
+    faults = [(fault.title, fault) for fault in trunk.FAULTS]
+    faults += [
+        (f"RoPE base {base:,}, not the file's {model.spec.rope_base:,.0f}", _rope_base(base))
+        for base in ROPE_BASES
+        if base != model.spec.rope_base
+    ]
+    injected = ((title, *fault.inject(model)) for title, fault in faults)
+    return [(title, Variant(stages=stages)) for title, stages, changed in injected if changed]
+
+
+def _rope_base(base: float) -> Fault:
+    return Fault("rope_base", ROPES, rope_of(lambda spec: replace(spec, rope_base=base)))

@@ -1,0 +1,78 @@
+"""Real servers on loopback, with one thread each."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx2
+
+from tapgate.gates.request import Request
+from tapgate.gates.server import gate
+from tapgate.gates.server.target import Target
+from tapgate.model.device import Device
+
+LOOPBACK = "127.0.0.1"
+START_SECONDS = 300
+
+
+def llama_servers():
+    """By the name of their prefix."""
+    prefixes = map(Path, filter(None, os.environ.get("TAPGATE_LLAMA_BUILDS", "").split(":")))
+    return {prefix.name: program for prefix in prefixes if (program := prefix / "bin/llama-server").exists()}
+
+
+def llama_server(program, model, *flags, depth=2):
+    draft = ["--spec-type", "draft-mtp", "--spec-draft-n-max", depth] if depth else []
+    quiet = ["-t", 1, "--poll", 0, "--threads-http", 4, "--cache-ram", 0]
+    return serving([program, "-m", model, "-c", 3072, "-np", 4, *quiet, *draft, *flags])
+
+
+def mlx_server(folder, *flags):
+    return serving([sys.executable, "-m", "mlx_lm", "server", "--model", folder, *flags])
+
+
+@contextmanager
+def serving(command):
+    """Yields the URL once the server is healthy."""
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        port = probe.getsockname()[1]
+    url = f"http://{LOOPBACK}:{port}"
+    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile() as log:
+        environment = os.environ | {"HOME": home, "HF_HOME": home, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+        arguments = [*map(str, command), "--host", LOOPBACK, "--port", str(port)]
+        process = subprocess.Popen(arguments, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not _healthy(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"the server did not start: {log.read()[-2000:].decode(errors='replace')}")
+                time.sleep(0.1)
+            yield url
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _healthy(url):
+    with suppress(httpx2.TransportError):
+        return httpx2.get(f"{url}/health", trust_env=False, verify=False).is_success
+    return False
+
+
+def run_gate(url, model, depth=None, seed=0, **target):
+    return gate.run(Request(model, Device("cpu", "CPU"), depth=depth, seed=seed, server=Target(url, **target)))
+
+
+def failed(result):
+    return {clause.name: clause.failure for clause in result.clauses if clause.verdict == "fail"}
+
+
+def verdicts(result):
+    return {clause.name: clause.verdict for clause in result.clauses}
