@@ -131,8 +131,7 @@ class Recorder(MemoryTaps):
             for step, taps in zip(self.steps, self.taps, strict=True):
                 writer.begin(step)
                 for name, tap in taps.items():
-                    narrow = tap.is_floating_point() and tap.element_size() < 4  # numpy lacks most of these
-                    writer.put(name, (tap.float() if narrow else tap).numpy())
+                    writer.put(name, tap)
             writer.finish(self.info)
 
     def _follow(self) -> Cursor:

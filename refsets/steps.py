@@ -66,6 +66,15 @@ class Step:
         return None
 
 
+@dataclass(frozen=True)
+class Packing:
+    """Where the steps of one pass lie in its arrays. Rows that belong to no step are padding."""
+
+    rows: int
+    offsets: tuple[int, ...]  # of each step's first row
+    logit_rows: tuple[int, ...] | None = None  # each row's place in the logits, or -1. Else they are told by their size
+
+
 class Cursor:
     """Follows steps in order, and knows where each slot's next step starts."""
 

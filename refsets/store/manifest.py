@@ -2,25 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
+from tapgate.refsets import limits
 from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.source import DeclaredPrecision, Info, Producer, op_precisions
-from tapgate.refsets.steps import Cursor, Step
+from tapgate.refsets.steps import Step
 from tapgate.refsets.store.jsonfile import check_keys, get, get_list, read_object
+from tapgate.refsets.store.stored_steps import StoredStep, TokensIn, files_of, inside, read_steps
 
 NAME = "manifest.json"
 FORMAT = "tapgate-taps"
 VERSION = 2  # the newest. A set that uses nothing of version 2 is written as version 1
 
 _KEYS = ("format", "version", "model", "producer", "precision", "pairing", "layers", "steps", "files", "digest")
-_STEP_KEYS = (
-    *("graph", "slot", "tokens", "positions", "start", "keep", "chained", "precision", "tapped", "prefix_from"),
-    *("file", "files", "same"),
-)
 
 
 @dataclass(frozen=True)
@@ -29,15 +27,6 @@ class Checksum:
 
     bytes: int
     sha256: str
-
-
-@dataclass
-class StoredStep:
-    """A step and the files that hold its taps."""
-
-    step: Step
-    files: list[str] = field(default_factory=list)
-    same: dict[str, tuple[int, str]] = field(default_factory=dict)  # taps kept once, under this step and name
 
 
 @dataclass
@@ -105,24 +94,26 @@ def _digest(document: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def read_manifest(path: Path, tokens_in: Callable[[list[str]], list[int]] | None = None) -> Manifest:
+def read_manifest(path: Path, tokens_in: TokensIn | None = None) -> Manifest:
     """Parse a manifest. `tokens_in` looks in a step's files for the tokens that the step leaves out."""
-    document = read_object(path)
+    document = read_object(path, limits.MANIFEST_BYTES)
     try:
         _check_version(document)
         check_keys(document, _KEYS)
         altered = "digest" in document and document["digest"] != _digest(document)
         checksums = _checksums(document)
-        return Manifest(_info(document), _entries(document, tokens_in), checksums, altered)
+        return Manifest(_info(document), read_steps(document, tokens_in), checksums, altered)
     except TapSetError as error:
         raise TapSetError(f"{path}: {error}") from None
 
 
 def named_files(path: Path) -> list[str]:
     """The files that a manifest names, found without opening any of them."""
-    document = read_object(path)
+    document = read_object(path, limits.MANIFEST_BYTES)
     try:
-        of_steps = [name for item in get_list(document, "steps", dict) or () for name in _files(item)]
+        of_steps = [
+            name for item in get_list(document, "steps", dict) or () for names in files_of(item) for name in names
+        ]
         return list(dict.fromkeys([*of_steps, *(_checksums(document) or ())]))
     except TapSetError as error:
         raise TapSetError(f"{path}: {error}") from None
@@ -161,67 +152,15 @@ def _precision(declared: Mapping[str, Any]) -> DeclaredPrecision:
     return DeclaredPrecision(activations, state, kv, sums, op_precisions(get_list(declared, "ops", str)))
 
 
-def _inside(name: str) -> str:
-    windows = PureWindowsPath(name)
-    if windows.anchor or ".." in windows.parts or not PurePosixPath(name).parts or "\0" in name:
-        raise TapSetError(f"it names a file outside its folder: {name!r}")
-    return name
-
-
 def _checksums(document: Mapping[str, Any]) -> dict[str, Checksum] | None:
     files = get(document, "files", dict)
     if files is None:
         return None
     checksums = {}
     for name in files:
-        entry = get(files, _inside(name), dict, {})
+        entry = get(files, inside(name), dict, {})
         size, sha256 = get(entry, "bytes", int), get(entry, "sha256", str)
         if size is None or sha256 is None:
             raise TapSetError(f"the file {name!r} needs 'bytes' and 'sha256'")
         checksums[name] = Checksum(size, sha256.lower())
     return checksums
-
-
-def _entries(document: Mapping[str, Any], tokens_in: Callable[[list[str]], list[int]] | None) -> list[StoredStep]:
-    entries, cursor = [], Cursor()
-    for index, item in enumerate(get_list(document, "steps", dict) or ()):
-        try:
-            check_keys(item, _STEP_KEYS)
-            files = _files(item)
-            tokens = get_list(item, "tokens", int) or (tokens_in(files) if tokens_in else None)
-            step = _step(item, tuple(tokens or ()), cursor)
-            cursor.advance(step)
-            entries.append(StoredStep(step, files, _same(item, index)))
-        except TapSetError as error:
-            raise TapSetError(f"step {index}: {error}") from None
-    if not entries:
-        raise TapSetError("it lists no steps")
-    return entries
-
-
-def _files(item: Mapping[str, Any]) -> list[str]:
-    return [_inside(name) for name in (get(item, "file", str), *(get_list(item, "files", str) or ())) if name]
-
-
-def _step(item: Mapping[str, Any], tokens: tuple[int, ...], cursor: Cursor) -> Step:
-    graph, slot, chained = (
-        get(item, "graph", str, "trunk"),
-        get(item, "slot", int, 0),
-        get(item, "chained", bool, False),
-    )
-    if "start" in item and "positions" in item:
-        raise TapSetError("give 'start' or 'positions', not both")
-    start = get(item, "start", int, cursor.next_start(graph, slot, chained))
-    positions = get_list(item, "positions", int) or tuple(range(start, start + len(tokens)))
-    keep = get(item, "keep", int, 0 if chained else len(tokens))
-    precision, tapped = get(item, "precision", str), get(item, "tapped", bool, True)
-    return Step(graph, slot, tokens, positions, keep, chained, precision, tapped, get(item, "prefix_from", int))
-
-
-def _same(item: Mapping[str, Any], index: int) -> dict[str, tuple[int, str]]:
-    same = {}
-    for name, place in get(item, "same", dict, {}).items():
-        if type(place) is not list or [type(part) for part in place] != [int, str] or not 0 <= place[0] <= index:
-            raise TapSetError(f"'same' must give {name!r} a [step, tap] of this step or an earlier one")
-        same[name] = (place[0], place[1])
-    return same

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.foreign.containers import Arrays, open_arrays
 from tapgate.refsets.source import no_such_tap
+from tapgate.refsets.store.containers import Arrays, open_arrays
 from tapgate.refsets.store.manifest import Manifest
 from tapgate.refsets.store.verify import locate, verify_set
 
@@ -24,6 +24,7 @@ class StoredTaps:
         self.info = manifest.info
         self.steps = manifest.steps
         self.identity = manifest.identity if manifest.checksums else None  # by content; None without hashes
+        self.notices: list[str] = []  # what the files hold, or lack, that will not be judged
         self._arrays = arrays
 
     def names(self, step: int) -> Collection[str]:

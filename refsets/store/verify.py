@@ -5,10 +5,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.store import manifest
+from tapgate.refsets.store.containers import safetensors_names
 from tapgate.refsets.store.manifest import Checksum, Manifest, read_manifest
 from tapgate.refsets.store.writer import DATA_FILE
 
@@ -23,6 +22,8 @@ def verify_set(folder: Path, model: str | None = None) -> Manifest:
             raise TapSetError(f"{folder} is no reference set: its manifest has no 'files' with their SHA-256")
         if model is not None and found.info.model is None:
             raise TapSetError(f"{folder} is no reference set: its manifest does not say which model it was made from")
+        if any(entry.shards or entry.packing for entry in found.entries):
+            raise TapSetError(f"{folder} is no reference set: it has steps with 'shards' or 'sequences'")
         check_model(found, folder, model)
         check_files(found, folder)
         _check_names(found, folder)
@@ -41,7 +42,7 @@ def check_files(found: Manifest, folder: Path) -> None:
     """Hold each file, and the manifest itself, to the hashes that the manifest has."""
     checksums = found.checksums or {}
     for index, entry in enumerate(found.entries):
-        for name in entry.files:
+        for name in (*entry.files, *entry.shards):
             if found.checksums is not None and name not in checksums:
                 raise TapSetError(f"{folder}: step {index} uses {name!r}, which has no SHA-256 in the manifest")
     paths = [locate(folder, name) for name in checksums]
@@ -91,12 +92,7 @@ def _check_names(found: Manifest, folder: Path) -> None:
     stored: set[tuple[int, str]] = set()
     for index, entry in enumerate(found.entries):
         for file in entry.files:
-            try:
-                with safe_open(folder / file, "numpy") as opened:
-                    names = opened.keys()
-            except SafetensorError as error:
-                raise TapSetError(f"{folder / file} is not a safetensors file: {error}") from None
-            for name in names:
+            for name in safetensors_names(folder / file):
                 if (index, name) in stored or name in entry.same:
                     raise TapSetError(f"{folder}: step {index} has two taps named {name!r}")
                 stored.add((index, name))

@@ -1,9 +1,12 @@
 """Writing a tap set as the taps arrive, in bounded memory."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.numpy
@@ -12,7 +15,11 @@ from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.source import Info
 from tapgate.refsets.steps import Step, check_order
 from tapgate.refsets.store import manifest
-from tapgate.refsets.store.manifest import Checksum, Manifest, StoredStep
+from tapgate.refsets.store.manifest import Checksum, Manifest
+from tapgate.refsets.store.stored_steps import StoredStep
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FILE_BYTES = 128 << 20  # a step's taps go to a new file once this much is held
 DATA_FILE = re.compile(r"step-\d+-[0-9a-f]{12}\.safetensors")  # named by content, so two sets can share a folder
@@ -28,7 +35,7 @@ class SetWriter:
         self.folder = folder
         self._entries: list[StoredStep] = []
         self._checksums: dict[str, Checksum] = {}
-        self._held: dict[str, np.ndarray] = {}
+        self._held: dict[str, np.ndarray | Tensor] = {}
         self._held_bytes = 0
         self._names: set[str] = set()
         self._states: dict[tuple[object, ...], tuple[int, str]] = {}
@@ -39,15 +46,15 @@ class SetWriter:
         self._entries.append(StoredStep(step))
         self._names.clear()
 
-    def put(self, name: str, tap: np.ndarray) -> None:
-        """Add a tap to the current step. The array must not change afterwards."""
+    def put(self, name: str, tap: np.ndarray | Tensor) -> None:
+        """Add a tap to the current step, in its own type. The array must not change afterwards."""
         index = len(self._entries) - 1
         if name in self._names:
             raise TapSetError(f"step {index} has two taps named {name}")
         self._names.add(name)
-        tap = np.ascontiguousarray(tap)
+        tap = np.ascontiguousarray(tap) if isinstance(tap, np.ndarray) else tap.detach().cpu().contiguous()
         if name.startswith(_STATES):
-            content = (tap.shape, tap.dtype, hashlib.sha256(tap.data).digest())
+            content = (tap.shape, tap.dtype, hashlib.sha256(_bytes_of(tap)).digest())
             place = self._states.setdefault(content, (index, name))
             if place != (index, name):
                 self._entries[-1].same[name] = place
@@ -68,7 +75,7 @@ class SetWriter:
     def _flush(self) -> None:
         if not self._held:
             return
-        content = safetensors.numpy.save(self._held)
+        content = _serialized(self._held)
         self._held, self._held_bytes = {}, 0
         checksum = Checksum(len(content), hashlib.sha256(content).hexdigest())
         name = f"step-{len(self._entries) - 1:04}-{checksum.sha256[:12]}.safetensors"
@@ -84,3 +91,25 @@ class SetWriter:
                 os.fsync(file.fileno())
         except OSError as error:
             raise TapSetError(f"cannot write {self.folder / name}: {error.strerror}") from None
+
+
+def _bytes_of(tap: np.ndarray | Tensor) -> memoryview:
+    if isinstance(tap, np.ndarray):
+        return tap.data
+    import torch
+
+    return tap.flatten().view(torch.uint8).numpy().data
+
+
+def _serialized(taps: dict[str, np.ndarray | Tensor]) -> bytes:
+    """Tensors go through torch, because numpy has no bfloat16 and no FP8. Arrays alone do not import it."""
+    arrays = {name: tap for name, tap in taps.items() if isinstance(tap, np.ndarray)}
+    if len(arrays) == len(taps):
+        return safetensors.numpy.save(arrays)
+    import torch
+    from safetensors.torch import save
+
+    try:  # copied, since safetensors refuses tensors that share memory
+        return save({name: torch.asarray(tap, copy=True) for name, tap in taps.items()})
+    except KeyError as error:
+        raise TapSetError(f"a tap has the type {error}, which this version of safetensors cannot store") from None

@@ -109,9 +109,9 @@ def test_a_truncated_file_is_refused(tmp_path, container, share):
 def test_other_things_are_refused_by_name(tmp_path):
     with pytest.raises(TapSetError, match="holds no taps"):
         open_taps(tmp_path, SPEC)
-    torch.save({"tokens": TOKENS}, tmp_path / "t.pt")
+    torch.save(TOKENS, tmp_path / "t.pt")
     np.save(tmp_path / "one.npy", X)
-    for name, cause in {"t.pt": r"torch\.save", "one.npy": "is one array", "absent": "No such file"}.items():
+    for name, cause in {"t.pt": "is one tensor", "one.npy": "is one array", "absent": "No such file"}.items():
         with pytest.raises(TapSetError, match=cause):
             open_taps(tmp_path / name, SPEC)
 
