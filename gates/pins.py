@@ -68,8 +68,12 @@ SUM_GROWTH = 1 / 16
 # PIN(2026-12-25): the same for a norm. Its serial sum of squares adds about 1/16, and the root halves the deviation.
 NORM_GROWTH = 1 / 64
 
-# PIN(2026-12-25): the same in f16 units, for ggml's F16 matmul on a GPU, which sums in f16, rounding once in 16 terms.
+# PIN(2026-12-25): the same in f16 units, for a tensor core that sums in f16, rounding once in 16 terms.
 HALF_SUM_GROWTH = 1 / 64
+
+# PIN(2026-12-25): deviation of attention that is summed in f16 a row at a time, as a share of its worst case. It
+# doubles as terms are lost. llama.cpp's flash attention on a CPU reaches 0.28 of the worst case, up to 4,000 rows.
+HALF_SUM_BIAS = 0.1
 
 # PIN(2026-12-25): bias that each term adds to a tensor core's f32 sum, in units: it truncates once in 16 terms.
 TRUNCATION_GROWTH = 1 / 16
@@ -77,6 +81,9 @@ TRUNCATION_GROWTH = 1 / 16
 # PIN(2026-12-25): where routing is not tapped and is nearly tied, the outputs of the experts in doubt count as
 # deviations of this share of their size. The band then holds three times the swap.
 ROUTING_SWAP_SHARE = 0.5
+
+# PIN(2026-12-25): that share falls as the margin widens, but not below this, at which the band still holds the swap.
+ROUTING_LEAST_SWAP_SHARE = 0.2
 
 # PIN(2026-12-25): the experts in doubt that are allowed for on one row, for each expert used: every one swapped out,
 # and as many swapped in.

@@ -83,8 +83,10 @@ class Estimated(Exact):
         other = super().delta_rule(state, *rows, update=update)
         return replace(scan, value=other.value, state=replace(scan.state, value=other.state.value))
 
-    def attention(self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], scale: float) -> Estimate:
-        return attention.attention(q, keys, values, scale, self.precision)
+    def attention(
+        self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], tokens: Tensor, scale: float
+    ) -> Estimate:
+        return attention.attention(q, keys, values, tokens, scale, self.precision)
 
     def linear(self, x: Estimate, weights: Weights, name: str) -> Estimate:
         return matmul.linear(x, weights, name, self.precision)

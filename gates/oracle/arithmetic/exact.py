@@ -100,8 +100,10 @@ class Exact:
         out = self.result(value)
         return Scan(out.value, out.variance, Estimate.exact(last))
 
-    def attention(self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], scale: float) -> Estimate:
-        """Keys and values come as runs of consecutive rows."""
+    def attention(
+        self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], tokens: Tensor, scale: float
+    ) -> Estimate:
+        """Keys and values come as runs of consecutive rows. Only the error model reads those rows' tokens."""
         k, v = (torch.cat([run.value for run in runs]) for runs in (keys, values))
         return self.result(ops.attention(q.value, k, v, scale))
 

@@ -54,11 +54,26 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).double()
 
 
-def quantized(x: Tensor, block: int, scale: torch.dtype = torch.float16) -> Tensor:
+def q8(x: Tensor, block: int = 32, scale: torch.dtype = torch.float16) -> Tensor:
     """ggml's q8_0 and q8_K: 127 steps to the largest value of each block."""
     blocks = x.unflatten(-1, (-1, block))
     step = (blocks.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-300)
     return ((blocks / step).round() * cast(step, scale)).flatten(-2)
+
+
+def q4_0(x: Tensor) -> Tensor:
+    """The value of each block of 32 that is farthest from zero gets the code -8, and the codes end at 7."""
+    blocks = x.unflatten(-1, (-1, 32))
+    step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
+    return ((blocks / step).nan_to_num().round().clamp(max=7) * cast(step, torch.float16)).flatten(-2)
+
+
+def half_sum(x: Tensor, y: Tensor) -> Tensor:
+    """x @ y on a tensor core that keeps its sum in f16, and so rounds after every 16 terms."""
+    total = x.new_zeros(())
+    for left, right in zip(x.split(16, -1), y.split(16, -2), strict=True):
+        total = cast(total + left @ right, torch.float16)
+    return total
 
 
 class Rounded(Exact):
@@ -90,7 +105,9 @@ class Rounded(Exact):
         scan = super().delta_rule(state, *rows, update=rounded_update if every_row else update)
         return Scan(scan.value, scan.variance, Estimate.exact(self._stored(scan.state.value)))
 
-    def attention(self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], scale: float) -> Estimate:
+    def attention(
+        self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], tokens: Tensor, scale: float
+    ) -> Estimate:
         k, v = (self._cached(torch.cat([run.value for run in runs])) for runs in (keys, values))
         operands = self.precision.attention_operands if self._casts.attention_operands else torch.float32
         weights = ops.attention_weights(cast(q.value, operands), k, scale)
@@ -114,16 +131,17 @@ class Rounded(Exact):
         if stored in matmul.FLOAT_TYPES:
             return cast(x, matmul.FLOAT_TYPES[stored])
         if self._casts.small_blocks or stored in matmul.SMALL_BLOCKS:
-            return quantized(x, 32)
-        return quantized(x, 256, torch.float32)
+            return q8(x)
+        return q8(x, 256, torch.float32)
 
     def _product(self, x: Tensor, matrix: Tensor) -> Tensor:
         if self._casts.weights and self.precision.activations in ("f16", "bf16"):
             matrix = cast(matrix, FLOATS[self.precision.activations])
-        return x @ matrix.mT
+        return half_sum(x, matrix.mT) if self.precision.accumulation == "f16" else x @ matrix.mT
 
     def _cached(self, x: Tensor) -> Tensor:
-        return quantized(x, 32) if self.precision.kv == "q8_0" else cast(x, FLOATS[self.precision.kv])
+        in_blocks = {"q8_0": q8, "q4_0": q4_0}.get(self.precision.kv)
+        return in_blocks(x) if in_blocks else cast(x, FLOATS[self.precision.kv])
 
     def _stored(self, state: Tensor) -> Tensor:
         return cast(state, FLOATS[self.precision.state])

@@ -8,39 +8,49 @@ from torch import Tensor
 from tapgate.gates import pins
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error.estimate import Estimate, concat, softmax_spread
+from tapgate.gates.oracle.error.matmul import weighted
 from tapgate.gates.oracle.error.precision import (
     F16,
     F32,
     FLOATS,
+    STEPS,
     Precision,
     absorbed,
-    eight_bit,
+    block_rounding,
     rounding,
     underflow,
     unit,
 )
+from tapgate.gates.oracle.weights import upload
 
-SCORES_AT_ONCE = 1 << 22
+SCORES_AT_ONCE = {"cuda": 1 << 22, "cpu": 1 << 18}  # few launches, or few cache misses
+LEAST_ROWS = 16
 
 
 def attention(
-    q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], scale: float, precision: Precision
+    q: Estimate,
+    keys: Sequence[Estimate],
+    values: Sequence[Estimate],
+    tokens: Tensor,
+    scale: float,
+    precision: Precision,
 ) -> Estimate:
-    """q [R, H, D] over runs of keys and values [T, KV heads, D], not yet rounded for the cache. q's rows are last."""
+    """q [R, H, D] over runs of keys and values [T, KV heads, D], not yet rounded for the cache. q's rows are last.
+
+    Rows with the same one of the `tokens` [T] may have the same errors, which then do not average out.
+    """
     kv_heads = keys[0].value.shape[1]
     rows, group = len(q.value), q.value.shape[1] // kv_heads
+    kinds = upload(tokens.unique(return_inverse=True)[1], q.value.device)
+    step = max(LEAST_ROWS, SCORES_AT_ONCE[q.value.device.type] // (group * len(tokens)))
     heads = []
     for head in range(kv_heads):
         k, v = (_cached(concat([run[:, head] for run in runs]), precision) for runs in (keys, values))
-        queries = _operand(q[:, head * group : (head + 1) * group], precision)
-        if precision.kv == "q8_0":
-            queries = queries.widened(_q8_0(queries.value))
-        earlier = len(k.value) - rows
-        step = max(1, SCORES_AT_ONCE // (group * len(k.value)))
+        queries = _query(q[:, head * group : (head + 1) * group], precision)
         blocks = []
         for start in range(0, rows, step):
-            seen = earlier + min(rows, start + step)
-            blocks.append(_attend(queries[start : start + step], k[:seen], v[:seen], scale, precision))
+            seen = len(tokens) - rows + min(rows, start + step)
+            blocks.append(_attend(queries[start : start + step], k[:seen], v[:seen], kinds[:seen], scale, precision))
         heads.append(concat(blocks))
     return concat(heads, 1)
 
@@ -49,59 +59,81 @@ def _operand(x: Estimate, precision: Precision) -> Estimate:
     return x.widened(rounding(x.value.square(), precision.attention_operands, times=pins.OPERAND_ROUNDINGS))
 
 
-def _q8_0(x: Tensor) -> Tensor:
+def _query(q: Estimate, precision: Precision) -> Estimate:
+    """Against a cache of 8 bits or fewer, a kernel may round the query to 8 bits too."""
+    q = _operand(q, precision)
+    if precision.kv == "fp8":
+        return q.widened(rounding(q.value.square(), FLOATS["fp8"]))
+    return q.widened(_in_blocks(q.value, STEPS["q8_0"])) if precision.kv in STEPS else q
+
+
+def _in_blocks(x: Tensor, steps: int) -> Tensor:
     """llama.cpp may rotate a head first, which spreads the error evenly over its channels."""
-    blocks = eight_bit(x, 32)
-    return blocks + blocks.mean(-1, keepdim=True) + x.square().mean(-1, keepdim=True) / 127**2 / 3
+    blocks = block_rounding(x, 32, steps)
+    return blocks + blocks.mean(-1, keepdim=True) + x.square().mean(-1, keepdim=True) / steps**2 / 3
 
 
 def _cached(x: Estimate, precision: Precision) -> Estimate:
-    if precision.kv == "q8_0":
-        return _operand(x.widened(_q8_0(x.value)), precision)
+    if precision.kv in STEPS:
+        return _operand(x.widened(_in_blocks(x.value, STEPS[precision.kv])), precision)
     dtype = FLOATS[precision.kv]
     stored = rounding(x.value.square(), dtype)
     if precision.exact_cache:  # only a value that was known exactly is known to round one way
-        x = Estimate(
-            x.value.to(dtype).double(), torch.where(x.variance > 0, x.variance + pins.CACHE_ROUNDINGS * stored, 0)
-        )
+        uncertain = torch.where(x.variance > 0, x.variance + pins.CACHE_ROUNDINGS * stored, 0)
+        x = Estimate(x.value.to(dtype).double(), uncertain)
     else:
         x = x.widened(stored)
     return _operand(x, precision) if unit(precision.attention_operands) > unit(dtype) else x
 
 
-def _attend(q: Estimate, k: Estimate, v: Estimate, scale: float, precision: Precision) -> Estimate:
-    """q [R, group, D] over one KV head's k and v [T, D]."""
-    out = ops.attention(q.value, k.value[:, None], v.value[:, None], scale)
-    q, o = q.map(lambda x: x.transpose(0, 1)), out.transpose(0, 1)
-    cached, width = k.value.shape
-    operands = precision.attention_operands
-
-    scores = scale * q.value @ k.value.T
-    dot = precision.accumulating(width)
-    q_squares = q.value.square()
-    of_scores = (q.variance + q_squares * dot) @ k.value.square().T + (q_squares + q.variance) @ k.variance.T
-    of_scores = (
-        scale**2 * of_scores + precision.result(scores.square(), times=pins.SCALED_ROUNDINGS) + scores.square() * dot
-    )
-    log = ops.hide_future(scores).log_softmax(-1)
+def _attend(q: Estimate, k: Estimate, v: Estimate, kinds: Tensor, scale: float, precision: Precision) -> Estimate:
+    """q [R, group, D] over one KV head's k and v [T, D]. `kinds` [T] numbers the distinct tokens."""
+    scores = _scores(q.map(lambda x: x.transpose(0, 1)), k, scale, precision)
+    log = ops.hide_future(scores.value).log_softmax(-1)
     p = log.exp()
-    of_scores += (F32 * (pins.FUNCTION_UNITS - log.clamp(min=-100))).square()
-    of_p = softmax_spread(log, of_scores) * p
+    o = p @ v.value
+    same_token = _by_token(p, kinds)
+    v_squares, o_squares = v.value.square(), o.square()
 
     # A score's error moves the output along v - o.
-    v_squares, o_squares, p_squares = v.value.square(), o.square(), p.square()
+    of_scores = scores.variance + (F32 * (pins.FUNCTION_UNITS - log.clamp(min=-100))).square()
+    of_p = softmax_spread(log, of_scores) * same_token
     moved = of_p @ v_squares - 2 * o * (of_p @ v.value) + o_squares * of_p.sum(-1, keepdim=True)
-    summed = precision.accumulating(cached) + unit(operands) ** 2 / 3
-    floor = underflow(operands) ** 2
-    if precision.activations == "ggml":
-        summed += F16**2 * (1 + pins.SUM_GROWTH * cached)  # it may sum in f16, a term at a time
-    weighted = (p_squares * summed + floor * (p > 0)) @ v_squares + p_squares @ v.variance + o_squares * summed
 
-    # Repeated tokens repeat their errors, which then do not average out: they scale the output as a whole.
-    of_values = (p @ v.variance.sum(-1, keepdim=True)) / (p @ v_squares.sum(-1, keepdim=True)).clamp(min=1e-300)
-    repeated = (
-        (p * (1 - p) * of_scores).sum(-1, keepdim=True) + (1 - p_squares.sum(-1, keepdim=True)) * of_values
-    ).clamp(0, 1)
+    # What the values have in common, as a channel that hardly changes, may be wrong in all of them alike.
+    weights = p * same_token
+    relative = (v.variance.sum(-1, keepdim=True) / v_squares.sum(-1, keepdim=True).clamp(min=1e-300)).clamp(max=1)
+    common = (p @ relative.sqrt()).square() * (1 - weights.sum(-1, keepdim=True)).clamp(min=0)
 
-    variance = moved.clamp(min=0) + weighted + o_squares * (repeated + absorbed(p)) + floor * pins.SUM_GROWTH * cached
-    return Estimate(out, (variance + precision.result(o_squares, f32_units=pins.FUNCTION_UNITS)).transpose(0, 1))
+    variance = moved.clamp(min=0) + weights @ v.variance + o_squares * common + _summed(p, v.value, o, precision)
+    variance += precision.result(o_squares, f32_units=pins.FUNCTION_UNITS)
+    return Estimate(o, variance).map(lambda x: x.transpose(0, 1))
+
+
+def _scores(q: Estimate, k: Estimate, scale: float, precision: Precision) -> Estimate:
+    """[group, R, T]."""
+    scores, q_squares = scale * q.value @ k.value.T, q.value.square()
+    dot = precision.accumulating(q.value.shape[-1])
+    carried = weighted(q.variance + q_squares * dot, k.value.square().float())
+    carried += weighted(q_squares + q.variance, k.variance.float())
+    squares = scores.square()
+    return Estimate(scores, scale**2 * carried + precision.result(squares, times=pins.SCALED_ROUNDINGS) + squares * dot)
+
+
+def _by_token(p: Tensor, kinds: Tensor) -> Tensor:
+    """For each of the T rows, the weight of all the rows that have its token."""
+    return torch.zeros_like(p).index_add_(-1, kinds, p).index_select(-1, kinds)
+
+
+def _summed(p: Tensor, v: Tensor, o: Tensor, precision: Precision) -> Tensor:
+    """The variance of forming o = p @ v."""
+    operands = FLOATS["fp8"] if precision.kv == "fp8" else precision.attention_operands
+    summed = precision.accumulating(len(v), ggml=pins.SUM_GROWTH) + unit(operands) ** 2 / 3
+    floor = underflow(precision.attention_operands) ** 2
+    variance = (p.square() * summed + floor * (p > 0)) @ v.square() + o.square() * (summed + absorbed(p))
+    if precision.half_sum_growth(ggml=pins.SUM_GROWTH) == pins.SUM_GROWTH:
+        # Added one at a time to an f16 sum, small terms are cut short or lost, and that is a bias.
+        roundoff = F16 * p.cumsum(-1)
+        lost = p.where(p < roundoff, 0).sum(-1, keepdim=True)
+        variance += (pins.HALF_SUM_BIAS * (1 + lost) * (p.minimum(roundoff) @ v)).square()
+    return variance + floor * pins.SUM_GROWTH * len(v)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tapgate.gates import pins
 from tapgate.gates.oracle.error.estimate import Estimate, concat
-from tapgate.gates.oracle.error.precision import F16, FLOATS, Precision, eight_bit, rounding, underflow, unit
+from tapgate.gates.oracle.error.precision import F16, FLOATS, Precision, block_rounding, rounding, underflow, unit
 from tapgate.gates.oracle.weights import Matrix, Weights, upload
 
 # ggml rounds activations to the type of float weights.
@@ -37,19 +37,19 @@ class _Operand:
 
 def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
     terms, squares = x.value.shape[-1], x.value.square()
-    summed = precision.accumulating(terms)
+    summed = precision.accumulating(terms, ggml=pins.HALF_SUM_GROWTH if stored == "F16" else 0.0)
     by_square, by_peak = x.variance, None
     operands = FLOATS.get(precision.activations, torch.float32)
     if precision.activations == "ggml":
         if stored == "F32":  # TF32, which a GPU may truncate
             summed += F16**2
         elif stored == "F16":
-            operands, summed = torch.float16, summed + F16**2 * (1 + pins.HALF_SUM_GROWTH * terms)
+            operands, summed = torch.float16, summed + F16**2 / 3
         elif stored == "BF16":
             operands, summed = torch.bfloat16, summed + unit(torch.bfloat16) ** 2 / 3
         else:
-            small = eight_bit(x.value, 32)
-            by_square = by_square + (small if stored in SMALL_BLOCKS else eight_bit(x.value, 256).maximum(small))
+            small = block_rounding(x.value, 32)
+            by_square = by_square + (small if stored in SMALL_BLOCKS else block_rounding(x.value, 256).maximum(small))
             summed += F16**2 / 3
             if stored in _OFFSET:
                 sums = x.value.unflatten(-1, (-1, 32)).sum(-1)
@@ -60,7 +60,7 @@ def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
     return _Operand(x.value, by_square, by_peak, result, tiny_weights + underflow(precision.working) ** 2)
 
 
-def _weighted(variance: Tensor, squares: Tensor) -> Tensor:
+def weighted(variance: Tensor, squares: Tensor) -> Tensor:
     """variance @ squares.T in f32, each row scaled into its range."""
     scale = variance.amax(-1, keepdim=True).clamp(min=1e-300)
     return ((variance / scale).float() @ squares.mT) * scale
@@ -68,9 +68,9 @@ def _weighted(variance: Tensor, squares: Tensor) -> Tensor:
 
 def _product(x: _Operand, matrix: Matrix) -> Estimate:
     y = x.value @ matrix.value.mT
-    variance = _weighted(x.by_square, matrix.squares) + y.square() * x.by_result + x.constant
+    variance = weighted(x.by_square, matrix.squares) + y.square() * x.by_result + x.constant
     if x.by_peak is not None:
-        variance += _weighted(x.by_peak, matrix.block_peaks)
+        variance += weighted(x.by_peak, matrix.block_peaks)
     return Estimate(y, variance)
 
 

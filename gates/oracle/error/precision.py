@@ -8,7 +8,8 @@ from torch import Tensor
 from tapgate.gates import pins
 from tapgate.refsets.source import precision_of_op
 
-FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+STEPS = {"q8_0": 127, "q4_0": 8}  # from zero to a block's largest value
 
 
 def unit(dtype: torch.dtype) -> float:
@@ -40,11 +41,11 @@ def absorbed(shares: Tensor) -> Tensor:
     return (shares.where(shares < F32, 0).sum(-1, keepdim=True) / 2).square()
 
 
-def eight_bit(x: Tensor, block: int) -> Tensor:
-    """Variance of ggml's activation rounding: 127 steps to each block's largest value, and an f16 scale."""
+def block_rounding(x: Tensor, block: int, steps: int = STEPS["q8_0"]) -> Tensor:
+    """Variance of ggml's rounding in blocks: so many steps to each block's largest value, and an f16 scale."""
     size = x.shape[-1]
     blocks = torch.nn.functional.pad(x, (0, -size % block)).unflatten(-1, (-1, block))
-    step = blocks.abs().amax(-1, keepdim=True) / 127
+    step = blocks.abs().amax(-1, keepdim=True) / steps
     squares = blocks.square()
     codes = torch.where(blocks.abs() < step / 2, squares, step.square() / 12)
     scale = F16**2 / 3 + (underflow(torch.float16) / step).clamp(max=1).square()
@@ -61,7 +62,7 @@ class Precision:
     operands_only: bool = False  # 16-bit activations are only the operands of matmuls and attention
     exact_cache: bool = False  # every key and value is read back from the cache, rounded to nearest
     exact_angles: bool = False  # RoPE angles come from float64
-    accumulation: str = "f32"  # of the sums in matmuls and attention
+    accumulation: str | None = None  # of the sums in matmuls and attention; None leaves it to `half_sum_growth`
     ops: tuple[tuple[str, str], ...] = ()  # (pattern of tap names, activations) for ops that differ from the rest
 
     def of_op(self, *names: str) -> "Precision":
@@ -86,14 +87,26 @@ class Precision:
         relative = times * unit(self.working) ** 2 / 3 + (f32_units * F32) ** 2
         return squares * relative + underflow(self.working) ** 2
 
-    def accumulating(self, terms: int) -> float:
-        """`summing`, for a matmul: with 16-bit operands it may run on tensor cores."""
+    def half_sum_growth(self, ggml: float = 0.0) -> float:
+        """The variance that each term adds to a sum held in f16, in squared units. It is 0 for a sum held in f32.
+
+        With no declaration, f16 activations allow a tensor core's f16 sums, and ggml what it does at this op.
+        """
+        if self.accumulation:
+            return pins.SUM_GROWTH if self.accumulation == "f16" else 0.0
+        if self.activations == "ggml":
+            return ggml
+        return pins.HALF_SUM_GROWTH if self.working == torch.float16 else 0.0
+
+    def accumulating(self, terms: int, ggml: float = 0.0) -> float:
+        """`summing`, for a matmul: with 16-bit operands it may run on tensor cores, and it may sum in f16."""
         truncation = 0.0 if self.activations == "f32" else F32 * pins.TRUNCATION_GROWTH * terms
-        return summing(terms) + truncation**2
+        growth = self.half_sum_growth(ggml)
+        return summing(terms) + truncation**2 + (F16**2 * (1 + growth * terms) if growth else 0.0)
 
     def __str__(self) -> str:
         parts = [f"{self.activations} activations", f"{self.state} state", f"{self.kv} KV cache"]
-        if self.accumulation != "f32":
+        if self.accumulation:
             parts.append(f"{self.accumulation} accumulation")
         return ", ".join([*parts, *(f"{pattern} in {own}" for pattern, own in self.ops)])
 

@@ -64,24 +64,29 @@ def regret(ranked: Estimate, chosen: Tensor) -> tuple[Tensor, Tensor]:
     return margin.gather(1, worst)[:, 0], band.gather(1, worst)[:, 0]
 
 
-def in_doubt(ranked: Estimate, chosen: Tensor) -> Tensor:
-    """[R, E]: the experts that a correct engine could have swapped in or out."""
+def _doubt(ranked: Estimate, chosen: Tensor) -> Tensor:
+    """[R, E]: the share of each expert's output that counts as a deviation. It is 0 where no swap is possible.
+
+    A swap across a margin of z deviations is as rare as an error of z deviations, so its share is 1 / z.
+    """
     margin, band = _margins(ranked, chosen)
-    close = (margin >= -band) & _passed_over(ranked, chosen)
-    return close.any(1).scatter(1, chosen, close.any(2))
+    deviation = band / (pins.SIGMAS + pins.PEAK_SIGMAS)
+    share = (deviation / margin.abs()).clamp(pins.ROUTING_LEAST_SWAP_SHARE, pins.ROUTING_SWAP_SHARE)
+    share = share.where((margin >= -band) & _passed_over(ranked, chosen), 0)
+    return share.amax(1).scatter(1, chosen, share.amax(2))
 
 
 def allow_swaps(mixed: Estimate, chosen: Tensor, ranked: Estimate, experts: Experts, scale: float) -> Estimate:
     """The engine's routing was not tapped: widen the rows on which it may have taken other experts."""
-    doubted = in_doubt(ranked, chosen)
-    rows = doubted.any(1).nonzero()[:, 0]
+    doubt = _doubt(ranked, chosen)
+    rows = doubt.any(1).nonzero()[:, 0]
     if not len(rows):
         return mixed
-    doubted, probs = doubted[rows], ranked.value[rows].exp()
-    rivals = ops.top_k(probs * doubted, min(int(doubted.sum(1).max()), pins.ROUTING_RIVALS * chosen.shape[1]))
-    taken = probs.gather(1, chosen[rows])
-    shares = probs.maximum(taken[:, -1:]).gather(1, rivals) * doubted.gather(1, rivals) / taken.sum(1, keepdim=True)
-    swaps = (pins.ROUTING_SWAP_SHARE * scale * shares[..., None] * experts(rows, rivals).value).square().sum(1)
+    doubt, probs = doubt[rows], ranked.value[rows].exp()
+    count = min(int(doubt.count_nonzero(1).max()), pins.ROUTING_RIVALS * chosen.shape[1])
+    rivals, taken = ops.top_k(probs * (doubt > 0), count), probs.gather(1, chosen[rows])
+    shares = (probs.maximum(taken[:, -1:]) * doubt).gather(1, rivals) / taken.sum(1, keepdim=True)
+    swaps = (scale * shares[..., None] * experts(rows, rivals).value).square().sum(1)
     return Estimate(mixed.value, mixed.variance.index_add(0, rows, swaps))
 
 

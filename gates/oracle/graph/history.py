@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tapgate.gates.oracle import ops
@@ -84,7 +85,8 @@ class Attention:
             [x[rows.start : rows.stop].heads(width) for x, rows in zip(cached[part::2], history, strict=True)]
             for part in (0, 1)
         )
-        return c.math.attention(q.heads(width), keys, values, c.spec.attention_scale).flat()
+        tokens = torch.cat([rows.chunk.token_ids[rows.start : rows.stop] for rows in history])
+        return c.math.attention(q.heads(width), keys, values, tokens, c.spec.attention_scale).flat()
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Context:
 
     @cached_property
     def tokens(self) -> Tensor:
-        return torch.tensor([token for chunk in self.chunks for token in chunk.tokens])
+        return torch.cat([chunk.token_ids for chunk in self.chunks])
 
     @cached_property
     def positions(self) -> Tensor:

@@ -7,6 +7,9 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
 
 from tapgate.model.errors import BadInput
 from tapgate.refsets.steps import Step
@@ -52,6 +55,10 @@ class RowChunk:
     @property
     def rows(self) -> int:
         return len(self.tokens)
+
+    @cached_property
+    def token_ids(self) -> torch.Tensor:
+        return torch.tensor(self.tokens)
 
 
 def _between(history: History, start: int, stop: int) -> History:

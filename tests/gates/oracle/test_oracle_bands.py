@@ -175,14 +175,14 @@ def test_an_attention_band_holds_its_kernel_but_not_a_lost_tile(kernel, distinct
     precision, engine = ATTENTIONS[kernel]
     q, tokens = torch.randn(1, 4, 64) * 2, torch.arange(4096) * distinct // 4096
     k, v = torch.randn(distinct, 1, 64)[tokens], torch.randn(distinct, 1, 64)[tokens]
-    expected = attention(exact(q), [exact(k)], [exact(v)], 1 / 8, precision)
+    expected = attention(exact(q), [exact(k)], [exact(v)], tokens, 1 / 8, precision)
     assert ratio(engine(q, k, v), expected) < 0.75
     assert ratio(engine(q, k[1024:], v[1024:]), expected) > 1
 
 
 def test_attention_on_the_same_cache_is_held_far_inside_the_caches_rounding():
     q, k, v = torch.randn(1, 4, 64), torch.randn(50, 1, 64), torch.randn(50, 1, 64)
-    assert ratio(attend(q, k, v), attention(exact(q), [exact(k)], [exact(v)], 1 / 8, ENGINE)) > 10
+    assert ratio(attend(q, k, v), attention(exact(q), [exact(k)], [exact(v)], torch.arange(50), 1 / 8, ENGINE)) > 10
 
 
 def delta_inputs(rows, alike):
