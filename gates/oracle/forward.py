@@ -39,15 +39,13 @@ class Variant:
 
 EXACT = Variant()
 
-# Decoded weights that are kept, so that variants share a decoding. On a GPU: a layer's tensor of experts, in 2.4 GB.
-KEPT = {"cuda": 300_000_000, "cpu": 1 << 25}
-
 
 class Oracle:
     """Runs any steps of the trunk and the draft. It can be used again, and keeps a small model's decoded weights."""
 
-    def __init__(self, model: ModelFile, device: str = "cpu") -> None:
-        self._spec, self._weights = model.spec, Weights(model, device, kept=KEPT[torch.device(device).type])
+    def __init__(self, model: ModelFile, device: str = "cpu", kept: int = 0) -> None:
+        """Variants share the decoding of each tensor of up to `kept` weights, which take 8 bytes each."""
+        self._spec, self._weights = model.spec, Weights(model, device, kept=kept)
         self._stages = taps.stages(model.spec)
 
     def run(
