@@ -17,6 +17,7 @@ PROMPT_LENGTHS = (8, 10, 13, 16, 20, 25, 34, 66)
 TEXT_TOKENS = 24
 FIRST_TOKEN_LENGTHS = (5, 13, 21)  # prefixes of each text, whose one token no draft or rollback can have touched
 REPEAT_TOKENS = 5
+CONCURRENT_TOKENS = (14, 7, 11)  # they differ, so that requests join and leave a running batch
 SAMPLED_PROMPT, SAMPLED_TOKENS = 8, 48
 SAMPLED = Sampling(temperature=1.5, top_k=8)  # no server's default, and hot enough for many rejections
 
@@ -131,11 +132,10 @@ def _from_the_cache(api: Api, texts: Sequence[Completion], resumed: list[Complet
 
 
 def _at_once(api: Api, texts: Sequence[Completion], parallel: int) -> Repeats:
-    """Lengths differ, so that requests join and leave a running batch."""
     if api.slots == 1:
         return Repeats(skipped="the server has one slot: start it with -np 2 or more")
     if parallel == 1:
         return Repeats(skipped="-np 1 allows one request at a time")
-    lengths = itertools.cycle((REPEAT_TOKENS + 3, REPEAT_TOKENS, REPEAT_TOKENS + 1))
+    lengths = itertools.cycle(CONCURRENT_TOKENS)
     with ThreadPoolExecutor(parallel) as pool:
         return Repeats(list(pool.map(api.complete, [Query(text.prompt, next(lengths)) for text in texts])))
