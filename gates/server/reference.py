@@ -16,6 +16,7 @@ from tapgate.refsets.steps import Step
 
 CANDIDATES = 8  # the likeliest tokens of each variant, kept beside those that the server names
 LOGITS_AT_ONCE = 1 << 26
+SHARED_WEIGHTS = 300_000_000  # variants share the decoding of tensors up to this size, such as the experts of 35B-A3B
 
 Place = tuple[int, int]  # a step, and a row in it
 DraftKey = tuple[Tokens, int]  # the tokens before a proposal, and its step in the chain, from 1
@@ -33,7 +34,7 @@ class Referee:
     """Each call is one pass over the weights, however many texts and variants it has."""
 
     def __init__(self, model: ModelFile, device: str, pairing: str) -> None:
-        self.model, self._oracle, self._pairing = model, Oracle(model, device), pairing
+        self.model, self._oracle, self._pairing = model, Oracle(model, device, kept=SHARED_WEIGHTS), pairing
 
     def reference(
         self, completions: Iterable[Completion], drafted: Iterable[tuple[Completion, int]], precision: Precision

@@ -61,7 +61,7 @@ def answering(answer):
 
 
 class Engine:
-    """A right server in llama-server's API, made of two real ones. It answers from memory what it has been asked before.
+    """A right server in llama-server's API, made of two real ones. It remembers its answers.
 
     Some builds give drafted tokens no logprobs, so those come from the server with the draft off.
     """
