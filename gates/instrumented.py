@@ -56,19 +56,15 @@ class InstrumentedDecoder(Decoder):
     def open(self, slot: int, prompt: list[int]) -> Tensor:
         return self._copy(super().open(slot, prompt), self.opened)
 
-    def propose(self, shape: Shape, link: int) -> Tensor:
-        return self._copy(super().propose(shape, link), self.proposed[link])
+    def propose(self, shape: Shape, draft_step: int) -> Tensor:
+        return self._copy(super().propose(shape, draft_step), self.proposed[draft_step])
 
     def verify(self, shape: Shape) -> Tensor:
         return self._copy(super().verify(shape), self.verified)
 
     def fill(self, slot: int, value: float) -> None:
         """Overwrite all that a slot remembers. NaN also leaves a penalty on every token."""
-        caches = self.engine.caches
-        for by_layer in (caches.state, caches.conv, caches.keys, caches.values):
-            for tensor in by_layer.values():
-                tensor[slot].fill_(value)
-        caches.carry[slot].fill_(value)
+        self.engine.caches.fill(slot, value)
         self.sampler.tables.counts[slot].fill_(math.isnan(value))
 
     def draft_cache(self, slot: int, length: int) -> Tensor:

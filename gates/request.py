@@ -30,3 +30,4 @@ class Request:
     seed: int = 0
     progress: Callable[[str], None] = _silent
     server: Target | None = None
+    awkward: Path | None = None  # a generated model with awkward sizes, which the taps and mutants gates also run

@@ -1,1 +1,1 @@
-"""Faults planted from outside the engine, and the gate that requires each to be caught."""
+"""Faults injected from outside the engine, and the gate that requires each to be caught."""

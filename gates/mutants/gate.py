@@ -1,109 +1,114 @@
-"""The mutants gate: each planted fault must fail where it is expected to, while the clean engine passes."""
+"""The mutants gate: each fault must fail a real gate where it is expected to, while the clean engine passes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import joblib
+import torch
+from joblib.externals.loky import ProcessPoolExecutor
 
 from tapgate.gates.mutants.catalogue import MUTANTS
-from tapgate.gates.mutants.models import MODELS, embedded
-from tapgate.gates.mutants.mutant import Mutant, Trial
+from tapgate.gates.mutants.models import AWKWARD, embedded, request_for
+from tapgate.gates.mutants.mutant import GatePart, Mutant
+from tapgate.gates.mutants.result import MutantResult, result_of
 from tapgate.gates.request import Request
-from tapgate.gates.verdict import Clause, Failure, GateResult
+from tapgate.gates.verdict import Clause, GateResult
+from tapgate.model.device import Device, select_device
 
+MAX_PROCESSES = 12
+PROCESS_GPU_BYTES = 5 << 30  # for a CUDA context, an engine and the oracle
+IDLE_SECONDS = 30  # after which a process ends, so that none outlives a gate that was killed
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
-@dataclass(frozen=True)
-class Outcome:
-    """How one mutant fared."""
-
-    mutant: Mutant
-    status: str  # caught, survived, misplaced or not_run
-    account: str
-    found: str | None = None  # the tap or clause that failed
-    failure: Failure | None = None
-
-    @property
-    def margin(self) -> float | None:
-        """The fault's error over its band. An exact check has none."""
-        if self.failure is None or self.failure.error is None or not self.failure.band:
-            return None
-        return self.failure.error / self.failure.band
-
-    def clause(self) -> Clause:
-        name = self.mutant.name
-        if self.status == "not_run":
-            return Clause.not_run(name, self.account, needs_card=True)
-        if self.status != "caught":
-            return Clause.judged(name, 1, self.account, Failure(f"{name} {self.account}", tap=self.found))
-        margin = "" if self.margin is None else f", {self.margin:.3g} times its band"
-        equivalent = f"; planted as: {self.mutant.equivalent}" if self.mutant.equivalent else ""
-        return Clause.judged(name, 1, f"{self.account}{margin}{equivalent}")
-
-    def row(self) -> dict[str, Any]:
-        mutant = self.mutant
-        return {
-            "name": mutant.name,
-            "fault": mutant.fault,
-            "report": mutant.report,
-            "model": mutant.model,
-            "expected": mutant.expected,
-            "found": self.found,
-            "status": self.status,
-            "margin": self.margin,
-            "matches": list(self.failure.matches) if self.failure else [],
-            "note": mutant.equivalent if self.status == "caught" else self.account,
-        }
+Job = tuple[int, bool]  # a mutant's index, and whether its fault is injected
+Answer = Sequence[Clause] | str  # or what a run with a fault raised
 
 
 def run(request: Request) -> GateResult:
-    return try_mutants(request, MUTANTS)
+    """The whole catalogue, on several cores: the interpreter and Triton's compiler each use only one."""
+    processes = min(joblib.cpu_count(), MAX_PROCESSES)
+    if request.device.is_gpu:
+        processes = min(processes, torch.cuda.mem_get_info()[0] // PROCESS_GPU_BYTES)
+    if processes < 2:
+        return try_mutants(request, MUTANTS)
+    pool = ProcessPoolExecutor(
+        processes, initializer=select_device, initargs=(request.device.name,), env=ONE_THREAD, timeout=IDLE_SECONDS
+    )
+    try:
+        job = partial(_run_from_catalogue, request.device, request.awkward)
+        return _gather(request, MUTANTS, partial(pool.map, job))
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
 def try_mutants(request: Request, mutants: Sequence[Mutant]) -> GateResult:
-    """Run each trial clean once, then with each of its faults planted."""
-    clean: dict[tuple[Trial, str], Sequence[Clause]] = {}
-    outcomes = []
-    for count, mutant in enumerate(mutants, 1):
-        if mutant.needs_card and not request.device.is_gpu:
-            outcomes.append(Outcome(mutant, "not_run", "the fault needs a GPU"))
-            continue
-        request.progress(f"mutants: {count} of {len(mutants)}, {mutant.name}")
-        subject = Request(MODELS[mutant.model](), request.device)
-        if (mutant.trial, mutant.model) not in clean:
-            clean[mutant.trial, mutant.model] = mutant.trial(subject)
-        outcomes.append(_try(mutant, subject))
-    clauses = [clean_engine_passes(list(clean.values())), *(outcome.clause() for outcome in outcomes)]
-    result = GateResult("mutants", clauses, data={"mutants": [outcome.row() for outcome in outcomes]})
+    """Any mutants, in this process."""
+    return _gather(request, mutants, partial(map, partial(_run_job, request.device, request.awkward, mutants)))
+
+
+def _gather(request: Request, mutants: Sequence[Mutant], run: Callable[[list[Job]], Iterable[Answer]]) -> GateResult:
+    """Run each part of a gate clean once, and then with each of its faults."""
+    results = {index: skipped for index, mutant in enumerate(mutants) if (skipped := _skipped(mutant, request))}
+    runnable = [index for index in range(len(mutants)) if index not in results]
+    parts: dict[tuple[GatePart, str], int] = {(mutants[i].trial, mutants[i].model): i for i in runnable}
+    jobs = [(index, False) for index in parts.values()] + [(index, True) for index in runnable]
+    clean = []
+    for (index, injected), answer in zip(jobs, run(jobs), strict=True):
+        mutant = mutants[index]
+        if isinstance(answer, str):
+            results[index] = MutantResult(mutant, "survived", answer)
+        elif injected:
+            results[index] = result_of(mutant, answer)
+            request.progress(f"mutants: {index + 1} of {len(mutants)}, {mutant.name}")
+        else:
+            clean.append(answer)
+    ordered = [results[index] for index in sorted(results)]
+    clauses = [clean_engine_passes(clean), *(result.clause() for result in ordered)]
+    notices = [_counts(ordered)]
     if request.model.identity() != embedded().identity():
-        result.notices.append("each mutant runs on the model that it names, never on the one given with -m")
-    return result
+        notices.append("each mutant runs on the model that it names, never on the one given with -m")
+    return GateResult("mutants", clauses, notices, {"mutants": [result.row() for result in ordered]})
 
 
-def clean_engine_passes(trials: Sequence[Sequence[Clause]]) -> Clause:
-    clauses = [clause for trial in trials for clause in trial]
+def _skipped(mutant: Mutant, request: Request) -> MutantResult | None:
+    if mutant.needs_card and not request.device.is_gpu:
+        return MutantResult(mutant, "not_run", "the fault needs a GPU")
+    if mutant.model == AWKWARD and not request.awkward:
+        return MutantResult(mutant, "not_run", "the fault needs the generated model, which `tapgate gate` supplies")
+    return None
+
+
+def _run_from_catalogue(device: Device, awkward: Path | None, job: Job) -> Answer:
+    return _run_job(device, awkward, MUTANTS, job)
+
+
+def _run_job(device: Device, awkward: Path | None, mutants: Sequence[Mutant], job: Job) -> Answer:
+    mutant, injected = mutants[job[0]], job[1]
+    subject = request_for(mutant.model, device, awkward)
+    try:
+        with mutant.plant() if injected else nullcontext():
+            return list(mutant.trial(subject))
+    except Exception as error:  # one fault that breaks the engine must not hide how the others fare
+        if not injected:
+            raise
+        return f"raised {type(error).__name__} before any verdict: {error}"
+
+
+def clean_engine_passes(parts: Sequence[Sequence[Clause]]) -> Clause:
+    clauses = [clause for part in parts for clause in part]
     failure = next((clause.failure for clause in clauses if clause.failure), None)
     if failure:
-        failure = replace(failure, message=f"with no fault planted: {failure.message}")
+        failure = replace(failure, message=f"with no fault injected: {failure.message}")
     passed = sum(clause.verdict == "pass" for clause in clauses)
-    return Clause.judged("clean_engine_passes", passed, f"{passed} clauses of {len(trials)} trials", failure)
+    return Clause.judged("clean_engine_passes", passed, f"{passed} clauses in {len(parts)} parts of the gates", failure)
 
 
-def _try(mutant: Mutant, request: Request) -> Outcome:
-    try:
-        with mutant.plant():
-            clauses = mutant.trial(request)
-    except Exception as error:  # one fault that breaks the engine must not hide how the others fare
-        return Outcome(mutant, "survived", f"raised {type(error).__name__} before any verdict: {error}")
-    failures = {clause.name: clause.failure for clause in clauses if clause.failure}
-    expected = mutant.expected
-    if not failures:
-        return Outcome(mutant, "survived", f"survived: nothing failed, though {expected} should have")
-    if expected in failures:
-        return Outcome(mutant, "caught", f"caught by {expected}", expected, failures[expected])
-    for name, failure in failures.items():
-        if failure.tap != expected or mutant.step not in (None, failure.step):
-            where = expected if mutant.step is None else f"{expected} of step {mutant.step}"
-            return Outcome(mutant, "misplaced", f"should fail at {where}, but: {failure.message}", failure.tap or name)
-    if missed := [clause.name for clause in clauses if clause.name not in failures]:
-        return Outcome(mutant, "survived", f"survived {missed[0]}, though {expected} should have failed there too")
-    first = next(iter(failures.values()))
-    return Outcome(mutant, "caught", f"caught at {expected} of step {first.step}", expected, first)
+def _counts(results: Sequence[MutantResult]) -> str:
+    def caught(edits_a_tap: bool) -> str:
+        ran = [each.status for each in results if each.mutant.edits_a_tap == edits_a_tap and each.status != "not_run"]
+        return f"{ran.count('caught')} of {len(ran)}"
+
+    return f"caught {caught(False)} faults; apart from those, {caught(True)} edits of a tap show that it is judged"

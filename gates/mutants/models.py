@@ -3,14 +3,17 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tapgate.gates.request import Request
+from tapgate.model.device import Device
 from tapgate.model.file import ModelFile, Stored, open_model
 from tapgate.model.files.gguf.types import TYPES
 from tapgate.model.spec import Yarn
-from tapgate.refsets.defaults import MODEL
+from tapgate.refsets.defaults import MODEL, REFSET
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def embedded() -> ModelFile:
 
 @functools.cache
 def two_layers() -> ModelFile:
-    """The first delta layer, the first attention layer and the draft, for trials that need no depth."""
+    """The first delta layer, the first attention layer and the draft, for faults that need no depth."""
     model = embedded()
     kept = (model.spec.recurrent.index(True), model.spec.recurrent.index(False), model.spec.layers)
     tensors = {name: stored for name, stored in model.tensors.items() if not name.startswith("blk.")}
@@ -55,6 +58,16 @@ def two_layers() -> ModelFile:
                 renamed = name.replace(str(old), str(new), 1)
                 tensors[renamed] = replace(stored, name=renamed) if stored.name == name else stored
     return replace(with_spec(model, recurrent=(True, False)), tensors=tensors)
+
+
+def dense() -> ModelFile:
+    """`two_layers` with its shared experts as the whole FFN: the quickest to run, for faults outside the kernels."""
+    model, tensors = two_layers(), {}
+    for name, stored in model.tensors.items():
+        if "_exps" not in name and "_inp" not in name:
+            tensors[name.replace("_shexp", "")] = stored
+    spec = {"architecture": "qwen35", "experts": 0, "experts_used": 0, "expert_width": 0}
+    return replace(with_spec(model, **spec), tensors=tensors)
 
 
 def with_yarn() -> ModelFile:
@@ -87,6 +100,15 @@ def with_three_value_heads() -> ModelFile:
 MODELS: dict[str, Callable[[], ModelFile]] = {
     "embedded": embedded,
     "two layers": two_layers,
+    "dense": dense,
     "YaRN": with_yarn,
     "3 value heads per key head": with_three_value_heads,
 }
+AWKWARD = "awkward sizes"  # the taps gate's second model, which comes with the request
+
+
+def request_for(model: str, device: Device, awkward: Path | None) -> Request:
+    """The gates' default request for one of these models."""
+    if model == AWKWARD and awkward:
+        return Request(open_model(awkward), device)
+    return Request(MODELS[model](), device, REFSET if model == "embedded" else None)

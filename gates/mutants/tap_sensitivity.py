@@ -1,49 +1,28 @@
-"""Faults of our own, one for each tap that no shipped fault reaches, so that every tap has been seen to fail."""
+"""A change at each tap that no known fault reaches, so that every tap has been seen to fail.
 
-from collections.abc import Collection, Iterator, Mapping
+An op with weights or a scale gets a fault in those. Any other op's recorded tap is edited, which is counted apart.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from tapgate.gates.mutants import tap_trials as trials
-from tapgate.gates.mutants.inject import Original, loading, loading_rows, stray_value
+from tapgate.gates.mutants.gate_parts import FIRST_DECODE
+from tapgate.gates.mutants.inject import Injection, Original, corrupt_weights, misread_model, wrap_method
 from tapgate.gates.mutants.models import MODELS, two_layers, with_spec
-from tapgate.gates.mutants.mutant import Mutant, Plant, wrapping
-from tapgate.gates.oracle.qwen35 import tap_names
+from tapgate.gates.mutants.mutant import Mutant
+from tapgate.gates.oracle.graph.nodes import Kind, Node, Role
+from tapgate.gates.oracle.taps import tap_nodes
+from tapgate.gates.taps.replay import Spool
 from tapgate.gates.taps.required import engine_taps
 from tapgate.model.spec import Spec
-from tapgate.model.taps.points import tap_name
-from tapgate.model.taps.stepper import Recording
-from tapgate.refsets.steps import Graph
+from tapgate.refsets.steps import Graph, Step
 
 STRAY_SHARE = 1e-3
-
-# The weights that each op reads, in the trunk and the draft's block alike.
-_MATRICES = {
-    "linear_attn_qkv_mixed": "attn_qkv",
-    "beta": "ssm_beta",
-    "alpha": "ssm_alpha",
-    "linear_attn_out": "ssm_out",
-    "Qcur_full": "attn_q",
-    "Kcur_proj": "attn_k",
-    "Vcur": "attn_v",
-    "attn_output": "attn_output",
-    "attn_out": "attn_output",
-    "ffn_moe_logits": "ffn_gate_inp",
-    "ffn_moe_gate": "ffn_gate_exps",
-    "ffn_moe_up": "ffn_up_exps",
-    "ffn_moe_down": "ffn_down_exps",
-    "ffn_gate": "ffn_gate_shexp",
-    "ffn_up": "ffn_up_shexp",
-    "ffn_shexp": "ffn_down_shexp",
-    "eh_proj": "nextn.eh_proj",
-}
-_GAINS = {
-    "attn_norm": "attn_norm",
-    "attn_post_norm": "post_attention_norm",
-    "Qcur_normed": "attn_q_norm",
-    "Kcur_normed": "attn_k_norm",
-}
+MATMULS = (Kind.PROJECTION, Kind.ROUTER, Kind.EXPERTS)
 
 
 def _repeat_the_last_but_one(raw: np.ndarray) -> np.ndarray:
@@ -55,30 +34,46 @@ def _round_to_eight_bits(raw: np.ndarray) -> np.ndarray:
     return ((raw.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.uint8)
 
 
-def _wrong_expert(tap: str) -> Plant:
-    def record(original: Original, recording: Recording, layer: int | None, nodes: Mapping[str, Tensor]) -> None:
-        if "ffn_moe_topk" in nodes and tap_name(recording.spec, layer, "ffn_moe_topk") == tap:
-            nodes["ffn_moe_topk"][-1, -1] = nodes["ffn_moe_probs"][-1].topk(recording.spec.experts_used + 1).indices[-1]
-        original(recording, layer, nodes)
+def edit_tap(tap: str, edit: Callable[[Tensor, Mapping[str, Tensor]], None]) -> Injection:
+    """Call `edit(the tap's last row, the step's taps)` on what each step recorded. The engine is left alone."""
 
-    return wrapping(Recording, "record", record)
+    def add(original: Original, spool: Spool, step: Step, taps: Mapping[str, Tensor]) -> Any:
+        if tap in taps:
+            edit(taps[tap][-1], taps)
+        return original(spool, step, taps)
+
+    return wrap_method(Spool, "add", add)
 
 
-def _fault_at(tap: str) -> tuple[str, str, Plant]:
-    """A name's ending, a description and the plant."""
-    stem, _, layer = tap.partition("-")
-    op = stem.removeprefix("mtp_")
-    if op in _MATRICES:
-        plant = loading_rows(_repeat_the_last_but_one, f"blk.{layer}.{_MATRICES[op]}.weight")
-        return "short_tile", "a matmul's last output repeats the one before it", plant
-    if op in _GAINS:
-        plant = loading_rows(_round_to_eight_bits, f"blk.{layer}.{_GAINS[op]}.weight")
-        return "bf16_gain", "a norm's gain is rounded to bf16", plant
-    if op == "attn_pregate":
-        plant = loading(lambda model: with_spec(model, attention_scale=model.spec.rope_dims**-0.5))
-        return "rotary_scale", "scores are scaled by the rotary width, not the head width", plant
-    if op == "ffn_moe_topk":
-        return "runner_up", "one row's last choice is the next best expert", _wrong_expert(tap)
+def stray_value(tap: str, share: float) -> Injection:
+    """The last row's largest value is off by a share of itself."""
+
+    def edit(row: Tensor, taps: Mapping[str, Tensor]) -> None:
+        row[torch.unravel_index(row.abs().argmax(), row.shape)] *= 1 + share
+
+    return edit_tap(tap, edit)
+
+
+def _runner_up(tap: str) -> Injection:
+    def edit(chosen: Tensor, taps: Mapping[str, Tensor]) -> None:
+        chosen[-1] = taps[tap.replace("topk", "probs")][-1].topk(len(chosen) + 1).indices[-1]
+
+    return edit_tap(tap, edit)
+
+
+def _fault_at(node: Node) -> tuple[str, str, Injection]:
+    """A name's ending, a description and the injection."""
+    tap, weight = node.name, f"blk.{node.name.partition('-')[2]}.{node.weight}"
+    if weight in two_layers().tensors and node.kind is Kind.NORM:
+        return "bf16_gain", "a norm's gain is rounded to bf16", corrupt_weights(_round_to_eight_bits, weight)
+    if weight in two_layers().tensors and node.kind in MATMULS and node.shape != (1,):
+        inject = corrupt_weights(_repeat_the_last_but_one, weight)
+        return "short_tile", "a matmul's last output repeats the one before it", inject
+    if node.kind is Kind.ATTENTION:
+        inject = misread_model(lambda model: with_spec(model, attention_scale=model.spec.rope_dims**-0.5))
+        return "rotary_scale", "scores are scaled by the rotary width, not the head width", inject
+    if node.role is Role.CHOICE:
+        return "runner_up", "one row's last choice is the next best expert", _runner_up(tap)
     return "stray_value", f"one value of one row is off by {STRAY_SHARE:.1%}", stray_value(tap, STRAY_SHARE)
 
 
@@ -96,12 +91,11 @@ def mutants(others: Collection[Mutant]) -> Iterator[Mutant]:
     graphs: tuple[Graph, ...] = ("trunk", "draft")
     for graph in graphs:
         given = engine_taps(spec, graph)
-        for tap in tap_names(spec, graph):
+        for node in tap_nodes(spec, graph):
+            tap = node.name
             if tap in given and op_of(tap, spec) not in seen:
                 seen.add(op_of(tap, spec))
-                ending, fault, plant = _fault_at(tap)
+                ending, fault, inject = _fault_at(node)
                 name = f"{tap.replace('-', '_').replace('.', '_')}_{ending}"
-                trial = trials.DRAFT_ROW if graph == "draft" else trials.TRUNK_ROW
-                if tap.startswith("attn_pregate"):  # one row has no scores to weigh
-                    trial = trials.TRUNK
-                yield Mutant(name, fault, tap, plant, trial, model="two layers")
+                edits = ending in ("runner_up", "stray_value")
+                yield Mutant(name, fault, tap, inject, FIRST_DECODE, model="two layers", edits_a_tap=edits)

@@ -20,14 +20,14 @@ class Case:
 
 
 @dataclass
-class Rows:
-    """Rows that the sampler drew from, each with where it was."""
+class DrawnRows:
+    """DrawnRows that the sampler drew from, each with where it was."""
 
     trunk: list[tuple[str, Draw]] = field(default_factory=list)
     draft: list[tuple[str, Draw]] = field(default_factory=list)
 
 
-def start(decoder: InstrumentedDecoder, cases: Sequence[Case], count: int, rows: Rows) -> list[Generation]:
+def start(decoder: InstrumentedDecoder, cases: Sequence[Case], count: int, rows: DrawnRows) -> list[Generation]:
     """Begin each case in a slot of its own."""
     decoder.generations.clear()
     texts = []
@@ -38,7 +38,7 @@ def start(decoder: InstrumentedDecoder, cases: Sequence[Case], count: int, rows:
 
 
 def as_generate_runs(
-    decoder: InstrumentedDecoder, cases: Sequence[Case], count: int, rows: Rows, depth: int
+    decoder: InstrumentedDecoder, cases: Sequence[Case], count: int, rows: DrawnRows, depth: int
 ) -> list[Generation]:
     """Leave every choice to the decoder. It runs a pass ahead of its caller, so only the prompts' rows are taken."""
     texts = start(decoder, cases, count, rows)
@@ -48,9 +48,9 @@ def as_generate_runs(
 
 
 def inspected(
-    decoder: InstrumentedDecoder, cases: Sequence[Case], plain: Sequence[Generation], rows: Rows
+    decoder: InstrumentedDecoder, cases: Sequence[Case], plain: Sequence[Generation], rows: DrawnRows
 ) -> list[Generation]:
-    """Take every row of every pass. The passes go in turn: all proposals right, the first wrong, the draft's own.
+    """Take every row of every pass. The passes cycle through: all proposals right, the first wrong, the draft's own.
 
     The scripted ones put accepted and rejected tokens into the penalties' history on any file.
     """
@@ -63,22 +63,22 @@ def inspected(
             script = (right, [(token + 1) % vocab for token in right], [-1] * depth)[text.passes % 3]
             decoder.script(slot, text.position + 1, script)
         first_row, kinds = 0, {slot: decoder.kind_for(slot, depth) for slot in live}
-        for entry, outcome in enumerate(decoder.step(kinds)):
-            _take(decoder, cases[outcome.slot], outcome, entry, first_row, rows)
-            first_row += 1 + len(outcome.proposals)
+        for entry, completion in enumerate(decoder.step(kinds)):
+            _take(decoder, cases[completion.slot], completion, entry, first_row, rows)
+            first_row += 1 + len(completion.proposals)
     return texts
 
 
 def _take(
-    decoder: InstrumentedDecoder, case: Case, outcome: Completion, entry: int, first_row: int, rows: Rows
+    decoder: InstrumentedDecoder, case: Case, completion: Completion, entry: int, first_row: int, rows: DrawnRows
 ) -> None:
-    text = decoder.generations[outcome.slot]
-    before = text.prompt + text.tokens[: -len(outcome.tokens)]
-    for row in range(len(outcome.proposals) + 1):
-        history = before + outcome.proposals[:row]
+    text = decoder.generations[completion.slot]
+    before = text.prompt + text.tokens[: -len(completion.tokens)]
+    for row in range(len(completion.proposals) + 1):
+        history = before + completion.proposals[:row]
         where = f"{case.name}, pass {text.passes} row {row} (position {len(history) - 1})"
         rows.trunk.append((where, _draw(decoder.verified, first_row + row, case.sampling, history)))
-        if row < len(outcome.proposals):
+        if row < len(completion.proposals):
             rows.draft.append((f"the draft, {where}", _draw(decoder.proposed[row], entry, case.sampling, history)))
 
 

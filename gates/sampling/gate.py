@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 from tapgate.gates.instrumented import corpus, load
 from tapgate.gates.request import Request
-from tapgate.gates.sampling import decode_runs as decoding
-from tapgate.gates.sampling import reference
-from tapgate.gates.sampling import sampler_clauses as alone
-from tapgate.gates.sampling.decode_runs import Case, Rows
+from tapgate.gates.sampling import decode_runs, reference, sampler_clauses
+from tapgate.gates.sampling.decode_runs import Case, DrawnRows
 from tapgate.gates.sampling.reference import Draw
 from tapgate.gates.verdict import Clause, Failure, GateResult
 from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig, choose_depth
@@ -21,8 +19,8 @@ VERIFIED = "verified_rows_match_the_reference"
 PROPOSED = "proposals_share_the_trunks_settings_and_noise"
 
 # As a user of the released files has them: three from the file, filled in without a flag, and one from the model card.
-CARD_FILE = {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
-CARD_FLAGS = {"presence_penalty": 1.5}
+MODEL_CARD_FILE = {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
+MODEL_CARD_FLAGS = {"presence_penalty": 1.5}
 # Hot enough that a draw is rarely the best token, with a window so short that tokens leave it within a pass.
 HOT = Sampling(30.0, top_k=50, repeat_penalty=1.3, frequency_penalty=0.4, presence_penalty=0.6, repeat_last_n=3)
 NO_TOP_K = Sampling(0.8, top_p=0.97, min_p=0.001, frequency_penalty=0.5, repeat_last_n=-1)
@@ -32,23 +30,24 @@ PENALISED_GREEDY = Sampling(repeat_penalty=1.5, presence_penalty=0.5, repeat_las
 def cases_for(request: Request) -> list[Case]:
     """The model card's case comes first."""
     text = corpus(request.model, 40)
-    cases = [Case("model card", text[:6], resolve(CARD_FLAGS, CARD_FILE).sampling), Case("hot", text[2:7], HOT)]
+    cases = [
+        Case("model card", text[:6], resolve(MODEL_CARD_FLAGS, MODEL_CARD_FILE).sampling),
+        Case("hot", text[2:7], HOT),
+    ]
     if request.device.is_gpu:
         cases += [Case("no top-k", text, NO_TOP_K), Case("penalised greedy", text[:20], PENALISED_GREEDY)]
     return [case.reseeded(request.seed + i) for i, case in enumerate(cases)]
 
 
 def run(request: Request) -> GateResult:
-    card, spec = request.device.is_gpu, request.model.spec
-    depth, draft_off = choose_depth(request.model, request.depth, DEFAULT_DEPTH if card else 1)
     request.progress("sampling: the sampler alone")
     clauses = [
-        alone.filters_match_the_reference(request.device, spec.vocab, request.seed),
-        alone.draws_follow_the_distribution(request.device, request.seed),
+        sampler_clauses.filters_match_the_reference(request.device, request.model.spec.vocab, request.seed),
+        sampler_clauses.draws_follow_the_distribution(request.device, request.seed),
     ]
     request.progress("sampling: texts with the draft off and on")
-    result = decode_cases(request, cases_for(request), depth, 24 if card else depth + 4)
-    if draft_off:
+    result = decode_cases(request, cases_for(request))
+    if draft_off := choose_depth(request.model, request.depth)[1]:
         skipped = (DRAFTS, SAME_TOKENS, PROPOSED)
         reason = f"the draft is off, because {draft_off}"
         result.clauses = [Clause.not_run(c.name, reason) if c.name in skipped else c for c in result.clauses]
@@ -56,24 +55,26 @@ def run(request: Request) -> GateResult:
     return result
 
 
-def decode_cases(request: Request, cases: Sequence[Case], depth: int, count: int) -> GateResult:
-    """Each case gives `count` tokens three times: plain, with scripted passes, and drafted as `generate` does it.
+def decode_cases(request: Request, cases: Sequence[Case]) -> GateResult:
+    """Each case gives its tokens three times: plain, with scripted passes, and drafted as `generate` does it.
 
     In the interpreter only the first case gets the third run.
     """
+    depth = choose_depth(request.model, request.depth, DEFAULT_DEPTH if request.device.is_gpu else 1)[0]
+    count = 24 if request.device.is_gpu else depth + 4
     ctx = max(len(case.prompt) for case in cases) + count + depth
     setup = EngineConfig(ctx=ctx, slots=request.parallel or 2, depth=depth)
-    natural, slots, rows = cases if request.device.is_gpu else cases[:1], setup.slots, Rows()
+    natural, slots, rows = cases if request.device.is_gpu else cases[:1], setup.slots, DrawnRows()
     plain: list[Generation] = []
     scripted: list[Generation] = []
     drafted: list[Generation] = []
     with load(request, setup) as decoder:
         try:
             for group in _grouped(cases, slots):
-                plain += decoding.as_generate_runs(decoder, group, count, rows, 0)
-                scripted += decoding.inspected(decoder, group, plain[-len(group) :], rows)
+                plain += decode_runs.as_generate_runs(decoder, group, count, rows, 0)
+                scripted += decode_runs.inspected(decoder, group, plain[-len(group) :], rows)
             for group in _grouped(natural, slots):
-                drafted += decoding.as_generate_runs(decoder, group, count, rows, depth)
+                drafted += decode_runs.as_generate_runs(decoder, group, count, rows, depth)
         except NotFinite as error:
             failure = Failure(f"{error}; look at the taps and schedule gates")
             return GateResult("sampling", [Clause.judged(VERIFIED, 1, "no rows to compare", failure)])

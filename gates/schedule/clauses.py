@@ -1,4 +1,4 @@
-"""Holds played schedules to the plain run, to the same passes alone, and to the straight walk. All bit for bit."""
+"""Holds schedules, bit for bit, to the plain run, the same passes alone, and the reference draft run."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tapgate.gates.schedule import coverage as cases
-from tapgate.gates.schedule.run import Run, Turn
+from tapgate.gates.schedule import coverage
+from tapgate.gates.schedule.run import SequenceRun, SlotResult
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.engine.config import EngineConfig
 
@@ -34,76 +34,82 @@ def _differ(got: Tensor, wanted: Tensor, what: str, other: str, first: int = 0) 
     return f"{what} at position {first + row} differ from {other} by {error:.2g}"
 
 
-def _against_plain(run: Run, turn: Turn, owed: cases.Due) -> str | None:
-    truth = run.track.truth
-    if not turn.tokens:
+def _against_plain(run: SequenceRun, result: SlotResult, expected: coverage.Expected) -> str | None:
+    baseline = run.sequence.baseline
+    if not result.tokens:
         return "the logits are not finite"
-    if turn.script is not None and turn.proposals != turn.script:
-        return f"verified the proposals {turn.proposals}, and the script has {turn.script}"
-    rows = min(len(turn.tokens), len(owed.tokens))
-    wanted = truth.logits[turn.done : turn.done + rows]
-    if found := _differ(turn.logits[:rows], wanted, "the logits", "the plain run", len(truth.prompt) + turn.done - 1):
+    if result.refused:
+        return "the decoder would not draft, though the pass fits the context"
+    if result.script is not None and result.proposals != result.script:
+        return f"verified the proposals {result.proposals}, and the script has {result.script}"
+    rows = min(len(result.tokens), len(expected.tokens))
+    wanted = baseline.logits[result.done : result.done + rows]
+    if found := _differ(
+        result.logits[:rows], wanted, "the logits", "the plain run", len(baseline.prompt) + result.done - 1
+    ):
         return found
-    if (turn.tokens, turn.finish) != (owed.tokens, owed.finish):
-        got, wanted_text = (f"{each.tokens} (finish: {each.finish or 'none'})" for each in (turn, owed))
+    if (result.tokens, result.finish) != (expected.tokens, expected.finish):
+        got, wanted_text = (f"{each.tokens} (finish: {each.finish or 'none'})" for each in (result, expected))
         return f"gave {got}, and the plain run gives {wanted_text}"
     return None
 
 
-def _against_alone(turn: Turn, alone: Turn, position: int) -> str | None:
-    if (turn.proposals, len(turn.tokens)) != (alone.proposals, len(alone.tokens)):
+def _against_alone(result: SlotResult, alone: SlotResult, position: int) -> str | None:
+    if (result.proposals, len(result.tokens)) != (alone.proposals, len(alone.tokens)):
         return (
-            f"proposed {turn.proposals} and kept {len(turn.tokens)}; "
+            f"proposed {result.proposals} and kept {len(result.tokens)}; "
             f"alone it proposed {alone.proposals} and kept {len(alone.tokens)}"
         )
-    return _differ(turn.draft_logits, alone.draft_logits, "the draft's logits", "the run alone", position) or _differ(
-        turn.draft_cache, alone.draft_cache, "the draft's keys and values", "the run alone"
+    return _differ(result.draft_logits, alone.draft_logits, "the draft's logits", "the run alone", position) or _differ(
+        result.draft_cache, alone.draft_cache, "the draft's keys and values", "the run alone"
     )
 
 
 @dataclass
-class Judge:
+class Checker:
     """Takes runs as they are played, and keeps each clause's count and first failure."""
 
     setup: EngineConfig
     compared: Counter[str] = field(default_factory=Counter)
     reached: Counter[str] = field(default_factory=Counter)
     failures: dict[str, Failure] = field(default_factory=dict)  # by clause, and by case
-    _alone: dict[int, Run] = field(default_factory=dict)
+    _alone: dict[int, SequenceRun] = field(default_factory=dict)
 
-    def take(self, run: Run) -> None:
-        """Judge a run up to the turn at which its text goes wrong. A track's run alone must come first."""
-        alone = None if run.schedule.alone else self._alone.get(id(run.track))
+    def take(self, run: SequenceRun) -> None:
+        """Checker a run up to the pass at which its text goes wrong. A sequence's run alone must come first."""
+        alone = None if run.schedule.alone else self._alone.get(id(run.sequence))
         if run.schedule.alone:
-            self._alone[id(run.track)] = run
-        truth = run.track.truth
-        for index, turn in enumerate(run.turns):
-            owed = cases.due(run, turn, self.setup.ctx)
-            turn.cases = cases.reached(run, index, owed, self.setup.ctx)
-            self.reached.update(turn.cases)
-            if fault := _against_plain(run, turn, owed):
+            self._alone[id(run.sequence)] = run
+        baseline = run.sequence.baseline
+        for index, result in enumerate(run.results):
+            expected = coverage.expected_of(run, result, self.setup.ctx)
+            result.cases = coverage.reached(run, index, expected, self.setup.ctx)
+            self.reached.update(result.cases)
+            if fault := _against_plain(run, result, expected):
                 fault += _history(run, index)
-            self._note([PLAIN_RUN, *turn.cases], run, turn, fault)
+            self._note([PLAIN_RUN, *result.cases], run, result, fault)
             if fault:
                 return
-            position = len(truth.prompt) + turn.done - 1
-            if truth.draft_cache is not None and truth.draft_logits is not None:
-                wanted = truth.draft_cache[: len(turn.draft_cache)]
-                fault = _differ(turn.draft_cache, wanted, "the draft's keys and values", "a straight walk")
-                self._note([CACHE], run, turn, fault)
-                if turn.proposals:
-                    wanted = truth.draft_logits[turn.done - 1 : turn.done]
-                    fault = _differ(turn.draft_logits[:1], wanted, "the draft's logits", "a straight walk", position)
-                    self._note([PROPOSALS], run, turn, fault and fault + _history(run, index))
-            if alone and index < len(alone.turns) and alone.turns[index].tokens:
-                self._note([ALONE], run, turn, _against_alone(turn, alone.turns[index], position))
+            position = len(baseline.prompt) + result.done - 1
+            if baseline.draft_cache is not None and baseline.draft_logits is not None:
+                wanted = baseline.draft_cache[: len(result.draft_cache)]
+                fault = _differ(result.draft_cache, wanted, "the draft's keys and values", "the reference draft run")
+                self._note([CACHE], run, result, fault)
+                if result.proposals:
+                    wanted = baseline.draft_logits[result.done - 1 : result.done]
+                    fault = _differ(
+                        result.draft_logits[:1], wanted, "the draft's logits", "the reference draft run", position
+                    )
+                    self._note([PROPOSALS], run, result, fault and fault + _history(run, index))
+            if alone and index < len(alone.results) and alone.results[index].tokens:
+                self._note([ALONE], run, result, _against_alone(result, alone.results[index], position))
 
     def clauses(self, draft_off: str | None = None) -> list[Clause]:
         counted = {
             PLAIN_RUN: "prefills and passes, a slot at a time",
-            ALONE: "turns of mixed schedules: proposals, kept counts, the draft's logits and its cache",
+            ALONE: "passes of mixed schedules: proposals, kept counts, the draft's logits and its cache",
             CACHE: "commits, each over the whole cache",
-            PROPOSALS: "drafted passes: the first link's logits equal a straight walk's",
+            PROPOSALS: "drafted passes: the first draft step's logits equal the reference draft run's",
         }
         found = []
         for name, what in counted.items():
@@ -114,7 +120,7 @@ class Judge:
             else:
                 count = self.compared[name]
                 found.append(Clause.judged(name, count, f"{count} {what}", self.failures.get(name)))
-        for name, its_cases in cases.by_clause(self.setup).items():
+        for name, its_cases in coverage.by_clause(self.setup).items():
             if its_cases:
                 found.append(self._case_clause(name, its_cases))
             elif name == "slots_share_passes":
@@ -123,9 +129,21 @@ class Judge:
                 found.append(Clause.not_run(name, f"the draft is off, because {draft_off}"))
         return found
 
+    def clauses_so_far(self) -> list[Clause]:
+        """After only some of the schedules: the clauses that they bear on, whether or not every case was reached."""
+        answers_for = {name: [name] for name in (PLAIN_RUN, ALONE, CACHE, PROPOSALS)} | coverage.by_clause(self.setup)
+        found = []
+        for name, cases in answers_for.items():
+            if count := sum(self.compared[case] for case in cases):
+                found.append(Clause.judged(name, count, f"{count} passes", self._first_failure(cases)))
+        return found
+
+    def _first_failure(self, cases: list[str]) -> Failure | None:
+        return next((failure for case, failure in self.failures.items() if case in cases), None)
+
     def _case_clause(self, name: str, its_cases: list[str]) -> Clause:
-        failure = next((failure for case, failure in self.failures.items() if case in its_cases), None)
-        missing = [case for case in its_cases if not self.reached[case] and case not in cases.OPTIONAL]
+        failure = self._first_failure(its_cases)
+        missing = [case for case in its_cases if not self.reached[case] and case not in coverage.OPTIONAL]
         if missing and not failure:
             if PLAIN_RUN in self.failures:
                 return Clause.not_run(name, "an earlier failure cut the schedules short")
@@ -133,19 +151,19 @@ class Judge:
         detail = "; ".join(f"{case}: {self.reached[case]}" for case in its_cases)
         return Clause.judged(name, sum(self.reached[case] for case in its_cases), detail, failure)
 
-    def _note(self, names: list[str], run: Run, turn: Turn, fault: str | None) -> None:
+    def _note(self, names: list[str], run: SequenceRun, result: SlotResult, fault: str | None) -> None:
         self.compared.update(names)
         if fault:
-            turn.failed = True
+            result.failed = True
             for name in names:
-                self.failures.setdefault(name, Failure(f"{run.where(turn)}: {fault}", step=turn.beat))
+                self.failures.setdefault(name, Failure(f"{run.where(result)}: {fault}", step=result.step))
 
 
-def _history(run: Run, index: int) -> str:
+def _history(run: SequenceRun, index: int) -> str:
     """What the slot did just before, which is where to look."""
-    before = run.turns[index - 1]
+    before = run.results[index - 1]
     if index == 0:
         return "; the slot had been filled with NaN" * run.schedule.dirty
-    if before.move is None:
+    if before.action is None:
         return "; its prefill passed"
     return f"; its previous pass kept {len(before.tokens)} of {len(before.proposals) + 1} rows"

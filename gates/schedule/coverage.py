@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tapgate.gates.schedule import schedules as tracks
-from tapgate.gates.schedule.run import Run, Turn
+from tapgate.gates.schedule import schedules
+from tapgate.gates.schedule.run import SequenceRun, SlotResult
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.generate.speculative import DRAFTED, PLAIN
 
@@ -32,7 +32,10 @@ def _forced(rows: int) -> str:
 def by_clause(setup: EngineConfig) -> dict[str, list[str]]:
     """A clause whose list is empty cannot apply to this setup."""
     drafts, keeps = setup.depth > 0, range(1, setup.depth + 2)
-    mixes = [tracks.ABSENT, tracks.WITHOUT_FIRST, tracks.MOVED] + [tracks.SHARED, tracks.TOGETHER] * drafts
+    mixes = [schedules.ABSENT, schedules.WITHOUT_FIRST, schedules.MOVED] + [
+        schedules.SHARED,
+        schedules.TOGETHER,
+    ] * drafts
     return {
         "plain_pass_follows_multirow_keep": [NATURAL_KEEP, *map(_plain_after, keeps[1:])] * drafts,
         "every_keep_count_rolls_back": [*map(_forced, keeps), AFTER_REJECTION, AFTER_PLAIN] * drafts,
@@ -46,51 +49,51 @@ def by_clause(setup: EngineConfig) -> dict[str, list[str]]:
 
 
 @dataclass(frozen=True)
-class Due:
-    """What a turn must give, worked out from the plain run and the turn's proposals."""
+class Expected:
+    """What a slot must get from a pass, worked out from the plain run and that pass's proposals."""
 
     tokens: list[int]
     finish: str | None
     agreed: int  # rows that it would keep if nothing ended the text
 
 
-def due(run: Run, turn: Turn, ctx: int) -> Due:
-    track = run.track
-    ahead = track.truth.tokens[turn.done :]
+def expected_of(run: SequenceRun, result: SlotResult, ctx: int) -> Expected:
+    sequence = run.sequence
+    ahead = sequence.baseline.tokens[result.done :]
     agreed = 1
-    while agreed <= min(len(turn.proposals), len(ahead)) and turn.proposals[agreed - 1] == ahead[agreed - 1]:
+    while agreed <= min(len(result.proposals), len(ahead)) and result.proposals[agreed - 1] == ahead[agreed - 1]:
         agreed += 1
     for taken, token in enumerate(ahead[:agreed], 1):
-        total = turn.done + taken
+        total = result.done + taken
         ends = {
-            "stop": token in track.stop,
-            "limit": total == track.limit,
-            "context": len(track.truth.prompt) + total > ctx,
+            "stop": token in sequence.stop,
+            "limit": total == sequence.limit,
+            "context": len(sequence.baseline.prompt) + total > ctx,
         }
         if finish := next((name for name, reached in ends.items() if reached), None):
-            return Due(ahead[:taken], finish, agreed)
-    return Due(ahead[:agreed], None, agreed)
+            return Expected(ahead[:taken], finish, agreed)
+    return Expected(ahead[:agreed], None, agreed)
 
 
-def reached(run: Run, index: int, owed: Due, ctx: int) -> set[str]:
-    """The cases that turn `index` of a run is an instance of."""
-    turn, before = run.turns[index], run.turns[max(index - 1, 0)]
-    kind, kind_before = (each.move and each.move.kind for each in (turn, before))
-    prompt, cut = len(run.track.truth.prompt), len(owed.tokens) < owed.agreed
+def reached(run: SequenceRun, index: int, expected: Expected, ctx: int) -> set[str]:
+    """The cases that result `index` of a run is an instance of."""
+    result, before = run.results[index], run.results[max(index - 1, 0)]
+    kind, kind_before = (each.action and each.action.kind for each in (result, before))
+    prompt, cut = len(run.sequence.baseline.prompt), len(expected.tokens) < expected.agreed
     after_keep = kind is PLAIN and len(before.tokens) > 1
     found = {
         _plain_after(len(before.tokens)): after_keep,
         NATURAL_KEEP: after_keep and before.script is None,
-        _forced(owed.agreed): turn.script is not None and not cut,
+        _forced(expected.agreed): result.script is not None and not cut,
         AFTER_REJECTION: kind is DRAFTED and len(before.tokens) <= len(before.proposals),
         AFTER_PLAIN: kind is DRAFTED and kind_before is PLAIN,
-        STOP: owed.finish == "stop",
-        STOP_INSIDE: owed.finish == "stop" and cut,
-        LIMIT: owed.finish == "limit",
-        LIMIT_INSIDE: owed.finish == "limit" and cut,
-        EDGE: owed.finish == "context" and index > 0,
-        DRAFTED_EDGE: kind is DRAFTED and prompt + turn.done + len(turn.proposals) == ctx,
+        STOP: expected.finish == "stop",
+        STOP_INSIDE: expected.finish == "stop" and cut,
+        LIMIT: expected.finish == "limit",
+        LIMIT_INSIDE: expected.finish == "limit" and cut,
+        EDGE: expected.finish == "context" and index > 0,
+        DRAFTED_EDGE: result.refused or (kind is DRAFTED and prompt + result.done + len(result.proposals) == ctx),
         SHORT: prompt <= 2 and index == 1,
-        REUSED: run.schedule.dirty and (index == 0 or not turn.tokens),
+        REUSED: run.schedule.dirty and (index == 0 or not result.tokens),
     }
-    return turn.cases | {case for case, happened in found.items() if happened}
+    return result.cases | {case for case, happened in found.items() if happened}

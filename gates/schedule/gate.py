@@ -1,89 +1,99 @@
 """`tapgate gate schedule`."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tapgate.gates.instrumented import InstrumentedDecoder, corpus, load
 from tapgate.gates.request import Request
-from tapgate.gates.schedule import coverage as cases
-from tapgate.gates.schedule.clauses import PLAIN_RUN, Judge
-from tapgate.gates.schedule.generate import Composer
-from tapgate.gates.schedule.run import Run, play
-from tapgate.gates.schedule.schedules import Schedule, solo, thorough_weave, weave
+from tapgate.gates.schedule import coverage
+from tapgate.gates.schedule.clauses import PLAIN_RUN, Checker
+from tapgate.gates.schedule.generate import REQUIRED, Composer
+from tapgate.gates.schedule.run import SequenceRun, play
+from tapgate.gates.schedule.schedules import Schedule, alone, interleave, thorough_interleaving
 from tapgate.gates.verdict import Clause, Failure, GateResult
 from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig, choose_depth
-from tapgate.model.engine.tile_edges import boundaries
+from tapgate.model.engine.tile_edges import tile_edges
 from tapgate.model.generate.speculative import NotFinite
 from tapgate.model.memory.placement import describe
 
 
 def run(request: Request) -> GateResult:
-    card = request.device.is_gpu
-    depth, draft_off = choose_depth(request.model, request.depth, DEFAULT_DEPTH if card else 2)
-    search = 8 if card else 3
-    longest_track = 12 + search + (depth + 1) * (depth + 6) // 2
-    boundary = boundaries(request.model.spec).positions[-1 if card else 0]  # the pass at the edge straddles it
-    ctx = max(boundary + 2, longest_track)
-    setup = EngineConfig(ctx=ctx, slots=request.parallel or (3 if card else 2), depth=depth)
-    with load(request, setup) as decoder:
-        composer = Composer(decoder, corpus(request.model, ctx), search)
-        request.progress("schedule: plain runs and straight walks")
+    draft_off = choose_depth(request.model, request.depth)[1]
+    with composing(request) as composer:
+        setup = composer.decoder.engine.setup
+        request.progress("schedule: plain runs and reference draft runs")
         try:
-            schedules = _schedules(composer, random.Random(request.seed), card)
+            schedules = _schedules(composer, random.Random(request.seed), request.device.is_gpu)
         except NotFinite as error:
             failure = Failure(f"a prompt run alone: {error}; look at the taps gate")
             return GateResult("schedule", [Clause.judged(PLAIN_RUN, 1, "nothing to compare with", failure)])
         request.progress(f"schedule: playing {len(schedules)} schedules")
-        judge, drawings = hold(decoder, schedules)
-    reached = {case: judge.reached[case] for group in cases.by_clause(setup).values() for case in group}
+        checker, drawings = play_and_check(composer.decoder, schedules)
+    reached = {case: checker.reached[case] for group in coverage.by_clause(setup).values() for case in group}
     notices = [f"ran as {describe(setup)}; the gate sets the context itself, since it must reach the edge"]
-    if depth and not judge.reached[cases.NATURAL_KEEP] and not judge.failures:
-        notices.append(f"the draft had nothing accepted in {search} passes a prompt: every multi-row keep was scripted")
-    return GateResult("schedule", judge.clauses(draft_off), notices, {"schedule": drawings, "cases": reached})
+    if setup.depth and not checker.reached[coverage.NATURAL_KEEP] and not checker.failures:
+        notices.append(f"the draft had nothing accepted in {composer.search} passes: every multi-row keep was scripted")
+    return GateResult("schedule", checker.clauses(draft_off), notices, {"schedule": drawings, "cases": reached})
 
 
-def _schedules(composer: Composer, rng: random.Random, card: bool) -> list[Schedule]:
+@contextmanager
+def composing(request: Request) -> Iterator[Composer]:
+    """The gate's decoder. Its context ends where the last pass straddles a boundary of the attention kernel."""
+    on_gpu = request.device.is_gpu
+    depth = choose_depth(request.model, request.depth, DEFAULT_DEPTH if on_gpu else 2)[0]
+    search = 8 if on_gpu else 3
+    longest = 12 + search + (depth + 1) * (depth + 6) // 2
+    ctx = max(tile_edges(request.model.spec).positions[-1 if on_gpu else 0] + 2, longest)
+    setup = EngineConfig(ctx=ctx, slots=request.parallel or (3 if on_gpu else 2), depth=depth)
+    with load(request, setup) as decoder:
+        yield Composer(decoder, corpus(request.model, ctx), search)
+
+
+def _schedules(composer: Composer, rng: random.Random, on_gpu: bool) -> list[Schedule]:
     slots = composer.decoder.engine.setup.slots
-    required = composer.required(search_all=card)
-    others = composer.further() if card else []
-    drawn = max(4 if card else 0, slots - len(required) - len(others))
-    others += [composer.drawn(f"random {i + 1}", rng, 12 if card else 2) for i in range(drawn)]
-    tracks = required + others
-    schedules = [*map(solo, tracks), thorough_weave("mixed", required if card else tracks, slots)]
-    for number in range(2 if card else 0):
-        schedules.append(weave(f"random mix {number + 1}", rng.sample(tracks, len(tracks)), slots, rng, 0.25))
+    required = [composer.required(name) for name in REQUIRED]
+    others = composer.further() if on_gpu else []
+    drawn = max(4 if on_gpu else 0, slots - len(required) - len(others))
+    others += [composer.drawn(f"random {i + 1}", rng, 12 if on_gpu else 2) for i in range(drawn)]
+    sequences = required + others
+    schedules = [*map(alone, sequences), thorough_interleaving("mixed", required if on_gpu else sequences, slots)]
+    for number in range(2 if on_gpu else 0):
+        schedules.append(
+            interleave(f"random mix {number + 1}", rng.sample(sequences, len(sequences)), slots, rng, 0.25)
+        )
     return schedules
 
 
-def hold(decoder: InstrumentedDecoder, schedules: Iterable[Schedule]) -> tuple[Judge, list[dict[str, Any]]]:
-    """Play and judge each schedule. Also give them as the report draws them, the mixed ones first."""
-    judge = Judge(decoder.engine.setup)
+def play_and_check(decoder: InstrumentedDecoder, schedules: Iterable[Schedule]) -> tuple[Checker, list[dict[str, Any]]]:
+    """Play and checker each schedule. Also give them as the report draws them, the mixed ones first."""
+    checker = Checker(decoder.engine.setup)
     drawings: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
     for schedule in schedules:
         runs = play(decoder, schedule)
         for each in runs:
-            judge.take(each)
+            checker.take(each)
         drawings[schedule.alone].append({"title": schedule.title, "passes": _drawing(schedule, runs)})
-    return judge, drawings[False] + drawings[True]
+    return checker, drawings[False] + drawings[True]
 
 
-def _drawing(schedule: Schedule, runs: Sequence[Run]) -> list[list[dict[str, Any]]]:
+def _drawing(schedule: Schedule, runs: list[SequenceRun]) -> list[list[dict[str, Any]]]:
     """A list of cells for each step. A step whose texts had all ended is empty, so that steps keep their numbers."""
-    passes: list[list[dict[str, Any]]] = [[] for _ in schedule.beats]
+    passes: list[list[dict[str, Any]]] = [[] for _ in schedule.steps]
     for each in runs:
-        prompt = len(each.track.truth.prompt)
-        for turn in each.turns:
+        prompt = len(each.sequence.baseline.prompt)
+        for result in each.results:
             cell = {
-                "slot": turn.slot,
-                "kind": turn.move.kind.value if turn.move else "prefill",
-                "rows": 1 + len(turn.proposals) if turn.move else prompt,
-                "keep": len(turn.tokens) if turn.move else prompt,
-                "position": prompt + turn.done - 1 if turn.move else 0,
-                "scripted": turn.script is not None,
-                "cases": sorted(turn.cases),
-                "finish": turn.finish,
-                "failed": turn.failed,
+                "slot": result.slot,
+                "kind": result.action.kind.value if result.action else "prefill",
+                "rows": 1 + len(result.proposals) if result.action else prompt,
+                "keep": len(result.tokens) if result.action else prompt,
+                "position": prompt + result.done - 1 if result.action else 0,
+                "scripted": result.script is not None,
+                "cases": sorted(result.cases),
+                "finish": result.finish,
+                "failed": result.failed,
             }
-            passes[turn.beat].append(cell)
+            passes[result.step].append(cell)
     return passes

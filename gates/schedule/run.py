@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.instrumented import InstrumentedDecoder, host_copy
-from tapgate.gates.schedule.schedules import STEP, Mixing, Move, Schedule, Track
+from tapgate.gates.schedule.schedules import PLAIN_PASS, Action, Mixing, Schedule, Sequence
 from tapgate.model.generate.speculative import DRAFTED, NotFinite
 
 
 @dataclass(eq=False)
-class Turn:
-    """One slot's share of one pass, or its prefill if it has no move."""
+class SlotResult:
+    """One slot's share of one pass, or its prefill if it has no action."""
 
     slot: int
-    beat: int
-    move: Move | None
+    step: int
+    action: Action | None
     done: int  # tokens that the text had before
     cases: set[str] = field(default_factory=set)
     script: list[int] | None = None
@@ -27,82 +27,94 @@ class Turn:
     logits: Tensor = field(default_factory=torch.Tensor)  # [kept row, vocab]
     draft_logits: Tensor = field(default_factory=torch.Tensor)  # [proposal, vocab]
     draft_cache: Tensor = field(default_factory=torch.Tensor)  # [committed position, channel]
+    refused: bool = False  # the decoder would not draft, though the pass fits the context
     failed: bool = False
 
 
 @dataclass
-class Run:
-    """One track as one schedule played it."""
+class SequenceRun:
+    """One sequence as one schedule played it."""
 
     schedule: Schedule
-    track: Track
-    turns: list[Turn]
+    sequence: Sequence
+    results: list[SlotResult]
 
-    def where(self, turn: Turn) -> str:
-        position = len(self.track.truth.prompt) + turn.done - 1
-        what = f"{turn.move.kind.value} pass at position {position}" if turn.move else "prefill"
-        return f'schedule "{self.schedule.title}" step {turn.beat} slot {turn.slot} ({what})'
+    def where(self, result: SlotResult) -> str:
+        position = len(self.sequence.baseline.prompt) + result.done - 1
+        what = f"{result.action.kind.value} pass at position {position}" if result.action else "prefill"
+        return f'schedule "{self.schedule.title}" step {result.step} slot {result.slot} ({what})'
 
 
-def play(decoder: InstrumentedDecoder, schedule: Schedule) -> list[Run]:
-    """A move is dropped if its text has ended, and made plain if the context has no room for it."""
-    runs: list[Run] = []
-    current: dict[int, Run] = {}
+def play(decoder: InstrumentedDecoder, schedule: Schedule) -> list[SequenceRun]:
+    """An action is dropped if its text has ended, and made plain if the context is too short for it."""
+    runs: list[SequenceRun] = []
+    current: dict[int, SequenceRun] = {}
     mixing = Mixing()
     try:
-        for index, beat in enumerate(schedule.beats):
-            turns = []
-            for slot, part in beat.items():
-                if isinstance(part, Track):
-                    current[slot] = Run(schedule, part, [Turn(slot, index, None, 0)])
+        for index, step in enumerate(schedule.steps):
+            results = []
+            for slot, part in step.items():
+                if isinstance(part, Sequence):
+                    current[slot] = SequenceRun(schedule, part, [SlotResult(slot, index, None, 0)])
                     runs.append(current[slot])
                     mixing.start(slot)
                     _start(decoder, current[slot])
                 elif not decoder.is_free(slot):
-                    move = part if decoder.can_draft(slot, decoder.engine.setup.depth) else STEP
-                    turns.append(Turn(slot, index, move, len(decoder.generations[slot].tokens)))
-                    current[slot].turns.append(turns[-1])
-            if turns:
-                _pass(decoder, turns, current, mixing)
+                    results.append(_planned(decoder, slot, index, part))
+                    current[slot].results.append(results[-1])
+            if results:
+                _pass(decoder, results, current, mixing)
     except NotFinite as error:
-        for run in current.values():  # the turn without tokens that stays is the one at fault
-            if not run.turns[-1].tokens and run.turns[-1].slot != error.slot:
-                run.turns.pop()
+        for run in current.values():  # the result that stays without tokens is the one at fault
+            if not run.results[-1].tokens and run.results[-1].slot != error.slot:
+                run.results.pop()
     return runs
 
 
-def _start(decoder: InstrumentedDecoder, run: Run) -> None:
-    track, turn = run.track, run.turns[0]
-    decoder.fill(turn.slot, math.nan if run.schedule.dirty else 0.0)
-    text = decoder.start(turn.slot, track.truth.prompt, track.truth.sampling, track.limit, track.stop)
-    turn.tokens, turn.finish = list(text.tokens), text.finish
-    turn.logits = host_copy(decoder.opened.logits)
-    turn.draft_cache = decoder.draft_cache(turn.slot, text.position)
+def _planned(decoder: InstrumentedDecoder, slot: int, step: int, action: Action) -> SlotResult:
+    setup, text = decoder.engine.setup, decoder.generations[slot]
+    result = SlotResult(slot, step, action, len(text.tokens))
+    if action.kind is DRAFTED and not decoder.can_draft(slot, setup.depth):
+        result.action, result.refused = PLAIN_PASS, text.position + setup.depth < setup.ctx
+    return result
 
 
-def _pass(decoder: InstrumentedDecoder, turns: list[Turn], current: dict[int, Run], mixing: Mixing) -> None:
-    kinds = {turn.slot: turn.move.kind for turn in turns if turn.move}
+def _start(decoder: InstrumentedDecoder, run: SequenceRun) -> None:
+    sequence, result = run.sequence, run.results[0]
+    decoder.fill(result.slot, math.nan if run.schedule.dirty else 0.0)
+    text = decoder.start(
+        result.slot, sequence.baseline.prompt, sequence.baseline.sampling, sequence.limit, sequence.stop
+    )
+    result.tokens, result.finish = list(text.tokens), text.finish
+    result.logits = host_copy(decoder.opened.logits)
+    result.draft_cache = decoder.draft_cache(result.slot, text.position)
+
+
+def _pass(
+    decoder: InstrumentedDecoder, results: list[SlotResult], current: dict[int, SequenceRun], mixing: Mixing
+) -> None:
+    kinds = {result.slot: result.action.kind for result in results if result.action}
     cases = mixing.cases(kinds)
-    for turn in turns:
-        turn.cases |= cases[turn.slot]
-        if kinds[turn.slot] is DRAFTED:
-            _script(decoder, current[turn.slot].track, turn)
+    for result in results:
+        result.cases |= cases[result.slot]
+        if kinds[result.slot] is DRAFTED:
+            _script(decoder, current[result.slot].sequence, result)
     first_row = 0
-    for entry, outcome in enumerate(decoder.step(kinds)):
-        turn, text = current[outcome.slot].turns[-1], decoder.generations[outcome.slot]
-        turn.tokens, turn.proposals, turn.finish = outcome.tokens, outcome.proposals, text.finish
-        turn.logits = host_copy(decoder.verified.logits[first_row : first_row + len(outcome.tokens)])
-        if outcome.proposals:
-            turn.draft_logits = torch.stack([link.logits[entry].cpu() for link in decoder.proposed])
-        turn.draft_cache = decoder.draft_cache(outcome.slot, text.position)
-        first_row += 1 + len(outcome.proposals)
+    for entry, completion in enumerate(decoder.step(kinds)):
+        result, text = current[completion.slot].results[-1], decoder.generations[completion.slot]
+        result.tokens, result.proposals, result.finish = completion.tokens, completion.proposals, text.finish
+        result.logits = host_copy(decoder.verified.logits[first_row : first_row + len(completion.tokens)])
+        if completion.proposals:
+            result.draft_logits = torch.stack([drawn.logits[entry].cpu() for drawn in decoder.proposed])
+        result.draft_cache = decoder.draft_cache(completion.slot, text.position)
+        first_row += 1 + len(completion.proposals)
 
 
-def _script(decoder: InstrumentedDecoder, track: Track, turn: Turn) -> None:
+def _script(decoder: InstrumentedDecoder, sequence: Sequence, result: SlotResult) -> None:
     """Every scripted proposal but one is the plain run's token, so acceptance must stop at the first mismatch."""
-    depth, keep = decoder.engine.setup.depth, turn.move and turn.move.keep
+    depth, keep = decoder.engine.setup.depth, result.action and result.action.keep
     if keep:
-        turn.script = (track.truth.tokens[turn.done : turn.done + depth] + [0] * depth)[:depth]
+        result.script = (sequence.baseline.tokens[result.done : result.done + depth] + [0] * depth)[:depth]
         if keep <= depth:
-            turn.script[keep - 1] = (turn.script[keep - 1] + 1) % decoder.engine.spec.vocab
-    decoder.script(turn.slot, decoder.generations[turn.slot].position + 1, turn.script or [-1] * depth)
+            result.script[keep - 1] = (result.script[keep - 1] + 1) % decoder.engine.spec.vocab
+    decoder.script(result.slot, decoder.generations[result.slot].position + 1, result.script or [-1] * depth)

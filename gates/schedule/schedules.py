@@ -1,7 +1,6 @@
-"""What a schedule is made of. A track is one text and the moves that its slot makes, pass by pass."""
+"""What a schedule is made of. A sequence is one text and the actions that its slot makes, pass by pass."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -11,23 +10,23 @@ from tapgate.model.generate.speculative import DRAFTED, PLAIN, Kind
 
 
 @dataclass(frozen=True)
-class Move:
+class Action:
     """A slot's part in one pass. With `keep`, its proposals are scripted so that the trunk agrees with `keep - 1`."""
 
     kind: Kind
     keep: int | None = None
 
 
-NATURAL, STEP = Move(DRAFTED), Move(PLAIN)
+NATURAL, PLAIN_PASS = Action(DRAFTED), Action(PLAIN)
 
 
-def keeping(rows: int) -> Move:
-    return Move(DRAFTED, rows)
+def keeping(rows: int) -> Action:
+    return Action(DRAFTED, rows)
 
 
 @dataclass(eq=False)
-class Truth:
-    """A prompt's plain run, alone and with no limit or stop token, and a straight walk of the draft over it."""
+class Baseline:
+    """A prompt's plain run, alone and with no limit or stop token, and the reference draft run over it."""
 
     prompt: list[int]
     sampling: Sampling
@@ -38,44 +37,44 @@ class Truth:
 
 
 @dataclass(frozen=True, eq=False)
-class Track:
+class Sequence:
     name: str
-    truth: Truth
-    moves: Sequence[Move]
+    baseline: Baseline
+    actions: list[Action]
     limit: int | None = None
     stop: tuple[int, ...] = ()
 
 
-Beat = dict[int, Track | Move]  # by slot: tracks that start, or the moves of one pass
+ScheduleStep = dict[int, Sequence | Action]  # by slot: sequences that start, or the actions of one pass
 
 
 @dataclass(frozen=True)
 class Schedule:
     title: str
-    beats: list[Beat]
-    dirty: bool = False  # each slot is filled with NaN before a track starts in it; otherwise with zeros
+    steps: list[ScheduleStep]
+    dirty: bool = False  # each slot is filled with NaN before a sequence starts in it; otherwise with zeros
     alone: bool = False
 
 
-def solo(track: Track) -> Schedule:
-    parts: list[Track | Move] = [track, *track.moves]
-    return Schedule(f"{track.name}, alone", [{0: part} for part in parts], alone=True)
+def alone(sequence: Sequence) -> Schedule:
+    parts: list[Sequence | Action] = [sequence, *sequence.actions]
+    return Schedule(f"{sequence.name}, alone", [{0: part} for part in parts], alone=True)
 
 
-def weave(title: str, tracks: Sequence[Track], slots: int, rng: random.Random, absence: float) -> Schedule:
-    """Run the tracks side by side. Each takes the next free slot, and sits out a pass with probability `absence`."""
-    waiting = list(tracks)
-    left: dict[int, list[Move]] = {slot: [] for slot in range(slots)}
-    beats: list[Beat] = []
+def interleave(title: str, sequences: list[Sequence], slots: int, rng: random.Random, absence: float) -> Schedule:
+    """Each sequence takes the next free slot, and sits out a pass with probability `absence`."""
+    waiting = list(sequences)
+    left: dict[int, list[Action]] = {slot: [] for slot in range(slots)}
+    steps: list[ScheduleStep] = []
     while waiting or any(left.values()):
         for slot in rng.sample(range(slots), slots):
             if waiting and not left[slot]:
-                beats.append({slot: waiting[0]})
-                left[slot] = list(waiting.pop(0).moves)
+                steps.append({slot: waiting[0]})
+                left[slot] = list(waiting.pop(0).actions)
         present = [slot for slot in rng.sample(range(slots), slots) if left[slot] and rng.random() >= absence]
         if present:
-            beats.append({slot: left[slot].pop(0) for slot in present})
-    return Schedule(title, beats, dirty=True)
+            steps.append({slot: left[slot].pop(0) for slot in present})
+    return Schedule(title, steps, dirty=True)
 
 
 SHARED = "drafted and plain slots in one pass"
@@ -119,15 +118,15 @@ class Mixing:
 def mixing_cases(schedule: Schedule) -> set[str]:
     mixing = Mixing()
     found: set[str] = set()
-    for beat in schedule.beats:
-        if kinds := {slot: move.kind for slot, move in beat.items() if isinstance(move, Move)}:
+    for step in schedule.steps:
+        if kinds := {slot: action.kind for slot, action in step.items() if isinstance(action, Action)}:
             found.update(*mixing.cases(kinds).values())
-        for slot in beat.keys() - kinds.keys():
+        for slot in step.keys() - kinds.keys():
             mixing.start(slot)
     return found
 
 
-def thorough_weave(title: str, tracks: Sequence[Track], slots: int) -> Schedule:
-    """Of many weaves, the shortest that reaches the most ways of mixing slots. Nothing is run to find it."""
-    candidates = (weave(title, tracks, slots, random.Random(seed), 0.3) for seed in range(200))
-    return min(candidates, key=lambda schedule: (-len(mixing_cases(schedule)), len(schedule.beats)))
+def thorough_interleaving(title: str, sequences: list[Sequence], slots: int) -> Schedule:
+    """Of many interleavings, the shortest that reaches the most ways of mixing slots. Nothing is run to find it."""
+    candidates = (interleave(title, sequences, slots, random.Random(seed), 0.3) for seed in range(200))
+    return min(candidates, key=lambda schedule: (-len(mixing_cases(schedule)), len(schedule.steps)))

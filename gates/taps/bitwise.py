@@ -1,42 +1,43 @@
 """Claims that hold bit for bit: a row's results do not depend on how it was run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from tapgate.gates.taps.required import INCOMING, OUTGOING, stem_of
-from tapgate.gates.taps.scenarios import Script, tile_crossing_rows
+from tapgate.gates.taps.required import stem_of
+from tapgate.gates.taps.scenarios import StepWriter, tile_crossing_rows
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.engine.engine import Engine
-from tapgate.model.engine.tile_edges import boundaries
-from tapgate.model.taps.stepper import Path, Recording, Tapper, Taps
+from tapgate.model.engine.tile_edges import tile_edges
+from tapgate.model.taps.stepper import INCOMING, OUTGOING, CopyingProbe, KernelPath, Tapper, Taps
 
 PROMPT_ROWS = 3  # and one more in each further slot, so that no two slots are at the same position
+_PATHS: tuple[KernelPath, ...] = ("decode", "prefill")
 _OUTPUTS = ("hidden", "logits", "draft.hidden", "draft.logits")
 
 
-class Bench:
+class BitwiseHarness:
     """Slots that hold short prompts, and can be put back so that the same rows are run again another way."""
 
     def __init__(self, engine: Engine, seed: int = 0) -> None:
         self.engine, self.tapper = engine, Tapper(engine)
-        self.script = Script(engine.spec, seed)
+        self.writer = StepWriter(engine.spec, seed)
         self.slots = range(max(engine.setup.slots - 2, 0), engine.setup.slots)[::-1]
         self.lengths = {slot: PROMPT_ROWS + slot % 2 for slot in self.slots}
         wide = engine.setup.depth + 1  # the interpreter pays for each row, so there two slots share that many
         counts = (wide if engine.device.is_gpu or len(self.slots) == 1 else max(wide - 2, 2), 2)
-        self.tokens = {slot: self.script.tokens(count) for slot, count in zip(self.slots, counts, strict=False)}
+        self.tokens = {slot: self.writer.tokens(count) for slot, count in zip(self.slots, counts, strict=False)}
         self.slot = self.slots[0]
         for slot, length in self.lengths.items():
             engine.reset(slot)
-            engine.prefill(slot, self.script.tokens(length))
+            engine.prefill(slot, self.writer.tokens(length))
         self._saved = [(live, live.to("cpu", copy=True)) for slot in self.slots for live in self._committed(slot)]
 
     def _committed(self, slot: int) -> list[Tensor]:
         caches = self.engine.caches
-        states = [ring[slot, (self.lengths[slot] - 1) % ring.shape[1]] for ring in caches.state.values()]
+        states = caches.state_at(slot, self.lengths[slot] - 1).values()
         return [caches.lengths[slot : slot + 1], caches.carry[slot], *states, *(c[slot] for c in caches.conv.values())]
 
     def rewind(self) -> None:
@@ -55,11 +56,8 @@ class Bench:
     def memory(self, slot: int, start: int, end: int) -> Taps:
         """What a slot holds after the rows from `start` to `end`."""
         caches, held = self.engine.caches, {}
-        for layer, ring in caches.state.items():
-            window = range(max(end - self.engine.spec.conv_width + 1, 0), end)
-            held[f"new_state-{layer}"] = ring[slot, (end - 1) % ring.shape[1]].transpose(1, 2)
-            history = caches.conv[layer][slot]
-            held[f"conv_state_last-{layer}"] = history[[position % len(history) for position in window]]
+        for layer, (state, window) in self.tapper.states(slot, end).items():
+            held |= {f"new_state-{layer}": state, f"conv_state_last-{layer}": window}
         for layer in caches.keys:
             for kind, cache in (("keys", caches.keys), ("values", caches.values)):
                 held[f"cached_{kind}-{layer}"] = cache[layer][slot, :, start:end].transpose(0, 1)
@@ -68,18 +66,18 @@ class Bench:
     def memory_after_run(self, slot: int) -> Taps:
         return self.memory(slot, self.lengths[slot], self.lengths[slot] + len(self.tokens[slot]))
 
-    def run(self, slot: int, path: Path = "decode", tapped: bool = True, rows: int | None = None) -> Taps:
-        """Proposals, a pass of several rows and the draft's walk: their taps, and what they leave in the slot."""
+    def run(self, slot: int, path: KernelPath = "decode", tapped: bool = True, rows: int | None = None) -> Taps:
+        """Proposals, a pass of several rows and the draft forward: their taps, and what they leave in the slot."""
         self.rewind()
         tokens = self.tokens[slot][:rows]
         taps: Taps = {}
-        links = 0 if self.engine.draft is None else 2 if self.engine.device.is_gpu else 1
-        for link, token in enumerate(tokens[:links]):
-            proposal = self.tapper.propose(slot, token, link, path, tapped=tapped)
-            taps |= {f"{name} of proposal {link}": tap for name, tap in proposal.items()}
+        proposals = 0 if self.engine.draft is None else 2 if self.engine.device.is_gpu else 1
+        for draft_step, token in enumerate(tokens[:proposals]):
+            proposal = self.tapper.propose(slot, token, draft_step, path, tapped=tapped)
+            taps |= {f"{name} of proposal {draft_step}": tap for name, tap in proposal.items()}
         taps |= self.tapper.trunk(slot, tokens, path, tapped=tapped)
         if self.engine.draft:
-            taps |= self.tapper.walk(path, tapped=tapped)
+            taps |= self.tapper.draft(path, tapped=tapped)
         return taps | self.memory(slot, self.lengths[slot], self.lengths[slot] + len(tokens))
 
     @cached_property
@@ -87,87 +85,130 @@ class Bench:
         return self.run(self.slot, tapped=False)
 
 
-def tapped_equals_untapped(bench: Bench) -> Clause:
-    pairs = [(bench.untapped, bench.run(bench.slot))]
+def tapped_equals_untapped(harness: BitwiseHarness) -> Clause:
+    pairs = [(harness.untapped, harness.run(harness.slot))]
     return _same("tapped_equals_untapped", pairs, "hidden rows, logits, states and caches", "once it is tapped")
 
 
-def graph_equals_eager(bench: Bench) -> Clause:
+def graph_equals_eager(harness: BitwiseHarness) -> Clause:
     """Each graph is captured in one slot, and replayed in the other too."""
-    if not bench.engine.device.is_gpu:
+    if not harness.engine.device.is_gpu:
         return Clause.not_run("graph_equals_eager", "CUDA graphs need a GPU", needs_card=True)
-    rows = min(map(len, bench.tokens.values()))
-    runs = [(slot, tapped, rows) for tapped in (True, False) for slot in bench.slots] + [(bench.slot, False, None)]
-    pairs = ((bench.run(slot, "decode", *how), bench.run(slot, "graph", *how)) for slot, *how in runs)
+    rows = min(map(len, harness.tokens.values()))
+    runs = [(slot, tapped, rows) for tapped in (True, False) for slot in harness.slots] + [(harness.slot, False, None)]
+    pairs = ((harness.run(slot, "decode", *how), harness.run(slot, "graph", *how)) for slot, *how in runs)
     return _same("graph_equals_eager", pairs, "taps, states and caches", "in a graph")
 
 
-def row_alone_equals_row_in_batch(bench: Bench) -> Clause:
-    engine, tapper = bench.engine, bench.tapper
-    bench.rewind()
-    engine.rows.arrange([(slot, len(tokens)) for slot, tokens in bench.tokens.items()])
-    engine.rows.write([token for tokens in bench.tokens.values() for token in tokens])
-    batch = Recording(engine.spec, None, None, {})
+def row_alone_equals_row_in_batch(harness: BitwiseHarness) -> Clause:
+    engine, tapper = harness.engine, harness.tapper
+    harness.rewind()
+    engine.rows.arrange([(slot, len(tokens)) for slot, tokens in harness.tokens.items()])
+    engine.rows.write([token for tokens in harness.tokens.values() for token in tokens])
+    batch = CopyingProbe(engine.spec, None, None, {})
     engine.forward(probe=batch)
     if engine.draft:
-        engine.walk(store_only=False, probe=batch)
-    together = [batch.taps, *map(bench.memory_after_run, bench.slots)]
+        engine.draft_forward(fill_kv=False, probe=batch)
+    together = [batch.taps, *map(harness.memory_after_run, harness.slots)]
 
-    bench.rewind()
+    harness.rewind()
     rows, names = [], set(batch.taps)
-    for slot, tokens in bench.tokens.items():
+    for slot, tokens in harness.tokens.items():
         for token in tokens:
-            rows.append(tapper.trunk(slot, [token], names=names) | (tapper.walk(names=names) if engine.draft else {}))
+            rows.append(tapper.trunk(slot, [token], names=names) | (tapper.draft(names=names) if engine.draft else {}))
             tapper.commit(1)
     by_row = {name: torch.cat([row[name] for row in rows]) for name in batch.taps}
-    pairs = zip([by_row, *map(bench.memory_after_run, bench.slots)], together, strict=True)
-    what = f"taps, states and caches of {len(rows)} rows in {len(bench.slots)} slot{'s' * (len(bench.slots) > 1)}"
+    pairs = zip([by_row, *map(harness.memory_after_run, harness.slots)], together, strict=True)
+    what = f"taps, states and caches of {len(rows)} rows in {len(harness.slots)} slot{'s' * (len(harness.slots) > 1)}"
     return _same("row_alone_equals_row_in_batch", pairs, what, "in a batch")
 
 
-def store_only_walk_equals_full_walk(bench: Bench) -> Clause:
-    name, engine = "store_only_walk_equals_full_walk", bench.engine
+def kv_fill_equals_the_full_draft_forward(harness: BitwiseHarness) -> Clause:
+    name, engine = "store_only_walk_equals_full_walk", harness.engine
     if not engine.draft:
         return Clause.not_run(name, f"no draft: {engine.model.no_draft_reason}")
     cached = (f"cached_{kind}-{engine.spec.layers}" for kind in ("keys", "values"))
-    full = {key: bench.untapped[key] for key in cached}
-    bench.rewind()
-    bench.tapper.trunk(bench.slot, bench.tokens[bench.slot], tapped=False)
-    bench.tapper.walk(store_only=True, tapped=False)
-    pairs = [(full, bench.memory_after_run(bench.slot))]
-    return _same(name, pairs, "the draft's keys and values", "after a store-only walk")
+    full = {key: harness.untapped[key] for key in cached}
+    harness.rewind()
+    harness.tapper.trunk(harness.slot, harness.tokens[harness.slot], tapped=False)
+    harness.tapper.draft(fill_kv=True, tapped=False)
+    pairs = [(full, harness.memory_after_run(harness.slot))]
+    return _same(name, pairs, "the draft's keys and values", "when it only fills the cache")
 
 
-def prefill_equals_its_tapped_chunks(bench: Bench) -> Clause:
+def prefill_equals_its_tapped_chunks(harness: BitwiseHarness) -> Clause:
     """Ties the prompt loop that `generate` uses to tapped chunks no longer than those that the oracle judges."""
-    engine, tapper, slot = bench.engine, bench.tapper, bench.slot
+    engine, tapper, slot = harness.engine, harness.tapper, harness.slot
     chunk = engine.setup.prefill_rows
-    tokens = bench.script.tokens(min(chunk + PROMPT_ROWS, engine.setup.ctx))
+    tokens = harness.writer.tokens(min(chunk + PROMPT_ROWS, engine.setup.ctx))
     engine.reset(slot)
-    judged = min(chunk, tile_crossing_rows(boundaries(engine.spec)))
+    judged = min(chunk, tile_crossing_rows(tile_edges(engine.spec)))
     for start in range(0, len(tokens), judged):
         logits = tapper.trunk(slot, tokens[start : start + judged], "prefill", names=["result_output"])
         if engine.draft:
-            tapper.walk("prefill", store_only=True, names=[])
+            tapper.draft("prefill", fill_kv=True, names=[])
         tapper.commit(engine.rows.count)
-    stepwise = bench.memory(slot, 0, len(tokens)) | logits
+    stepwise = harness.memory(slot, 0, len(tokens)) | logits
     for cache in (*engine.caches.keys.values(), *engine.caches.values.values()):
         cache[slot, :, : len(tokens)].fill_(torch.nan)
     engine.reset(slot)
-    whole = {"result_output": engine.prefill(slot, tokens).cpu()} | bench.memory(slot, 0, len(tokens))
+    whole = {"result_output": engine.prefill(slot, tokens).cpu()} | harness.memory(slot, 0, len(tokens))
     what = f"logits, states and caches of {len(tokens)} rows in chunks of {chunk}, and tapped in chunks of {judged}"
     return _same("prefill_equals_its_tapped_chunks", [(stepwise, whole)], what, "in the prompt loop")
 
 
-def clauses(engine: Engine, seed: int) -> list[Clause]:
-    bench = Bench(engine, seed)
-    return [
-        tapped_equals_untapped(bench),
-        graph_equals_eager(bench),
-        row_alone_equals_row_in_batch(bench),
-        store_only_walk_equals_full_walk(bench),
-        prefill_equals_its_tapped_chunks(bench),  # last, as it overwrites the bench's prompts
-    ]
+def few_programs_equal_many(harness: BitwiseHarness) -> Clause:
+    """A small matrix gives each program of a persistent kernel one block. This makes each loop over many."""
+    expected = harness.untapped
+    with harness.engine.as_on_a_small_gpu():
+        pairs = [(expected, harness.run(harness.slot, tapped=False))]
+    return _same("few_programs_equal_many", pairs, "hidden rows, logits, states and caches", "with few programs")
+
+
+def cache_is_used_to_its_last_cell(harness: BitwiseHarness) -> Clause:
+    """Among thousands of cells, no band can tell that one is lost. So every other cell is given a value of zero."""
+    name, engine, slot = "cache_is_used_to_its_last_cell", harness.engine, harness.slot
+    caches, last, token = engine.caches, engine.setup.ctx - 1, harness.writer.tokens(1)
+    layer = min(caches.keys, default=engine.spec.layers)
+    if layer == engine.spec.layers:
+        return Clause.not_run(name, "the trunk has no attention layer")
+    keys, values = caches.keys[layer][slot], caches.values[layer][slot]
+
+    def last_row(path: KernelPath) -> Taps:
+        caches.lengths[slot] = last
+        return harness.tapper.trunk(slot, token, path, names=["Kcur", "Vcur", "attn_pregate"])
+
+    caches.fill(slot, 0.0)
+    key = last_row("decode")[f"Kcur-{layer}"].view(len(keys), 1, -1)
+    pairs, attended = [], []
+    for path in _PATHS:
+        caches.fill(slot, 0.0)
+        keys[:, :last] = key.to(keys)  # equal keys share the attention equally, whatever the query
+        taps = last_row(path)
+        cells = {f"Kcur-{layer}": keys[:, last].reshape(1, -1), f"Vcur-{layer}": values[:, last].reshape(1, -1)}
+        pairs.append(({tap: taps[tap].half() for tap in cells}, {tap: cell.clone() for tap, cell in cells.items()}))
+        attended.append(bool(taps[f"attn_pregate-{layer}"].any()))
+    clause = _same(name, pairs, f"a decode row and a prefill row at position {last:,}", "in the cache's last cell")
+    if clause.failure or all(attended):
+        return clause
+    tap, path = f"attn_pregate-{layer}", _PATHS[attended.index(False)]
+    return Clause.judged(name, 1, clause.detail, Failure(f"{tap}: {path} does not read the cache's last cell", tap))
+
+
+CLAUSES = (
+    tapped_equals_untapped,
+    graph_equals_eager,
+    row_alone_equals_row_in_batch,
+    kv_fill_equals_the_full_draft_forward,
+    few_programs_equal_many,
+    prefill_equals_its_tapped_chunks,  # this and the next come last, as they overwrite the harness's prompts
+    cache_is_used_to_its_last_cell,
+)
+
+
+def clauses(engine: Engine, seed: int) -> Iterator[Clause]:
+    harness = BitwiseHarness(engine, seed)
+    return (clause(harness) for clause in CLAUSES)
 
 
 def _same(name: str, pairs: Iterable[Sequence[Mapping[str, Tensor]]], what: str, how: str) -> Clause:

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from tapgate.gates import pins
 from tapgate.gates.judge import Judgement, Run, Score, VersusReference
-from tapgate.gates.judge.tap_reader import nodes_by_name
 from tapgate.gates.oracle.error.precision import ENGINE, LLAMA_CPP
-from tapgate.gates.taps.required import STORED, engine_taps, stem_of
-from tapgate.gates.taps.scenarios import PREFILL, StoreOnly
+from tapgate.gates.oracle.taps import nodes_by_name
+from tapgate.gates.taps.required import engine_taps, kv_fill_taps, stem_of
+from tapgate.gates.taps.scenarios import EngineStep
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource
+
+DECODE_BOUND = "decode_is_within_its_bound"
 
 
 def engine_run(spec: Spec, taps: TapSource) -> Run:
@@ -21,19 +23,21 @@ def engine_run(spec: Spec, taps: TapSource) -> Run:
 
     def required(index: int) -> set[str]:
         step = taps.steps[index]
-        if isinstance(step, StoreOnly):
-            return {name for name in names["draft"] if step.tapped and stem_of(name) in STORED}
+        if isinstance(step, EngineStep) and step.fill_kv:
+            return names["draft"] & kv_fill_taps(spec) if step.tapped else set()
         return names[step.graph] if step.tapped else set()
 
     return Run(taps, ENGINE, spans=False, required=required)
 
 
-def every_tap_fits(name: str, outcome: Judgement) -> Clause:
+def every_tap_fits(name: str, judgement: Judgement) -> Clause:
     """A tap that could not be judged, for want of an input or of earlier rows, is no pass."""
-    if outcome.given and not outcome.failure:
-        tap = outcome.given[0]
-        outcome = replace(outcome, failure=Failure(f"{tap} could not be judged: a tap that it needs is missing", tap))
-    return outcome.clause(name)
+    if judgement.given and not judgement.failure:
+        tap = judgement.given[0]
+        judgement = replace(
+            judgement, failure=Failure(f"{tap} could not be judged: a tap that it needs is missing", tap)
+        )
+    return judgement.clause(name)
 
 
 def reference_run(reference: TapSource) -> Run:
@@ -52,15 +56,15 @@ def decode_is_within_its_bound(spec: Spec, judged: Sequence[tuple[TapSource, Jud
     nodes = nodes_by_name(spec)
     scores: dict[str, Score] = {}
     worst_tap: dict[str, str] = {}
-    for taps, outcome in judged:
-        for (step, tap), score in outcome.by_step.items():
-            if taps.steps[step].precision != PREFILL and score.rows:
+    for taps, judgement in judged:
+        for (step, tap), score in judgement.by_step.items():
+            if taps.steps[step].precision is None and score.rows:
                 op = stem_of(tap) if nodes[tap][0].shape == (1,) else tap
                 if op not in scores or score.ratio > scores[op].ratio:
                     worst_tap[op] = tap
                 scores[op] = scores[op].joined(score) if op in scores else score
     errors = {op: _relative_error(score) for op, score in scores.items()}
-    name, bound = "decode_is_within_its_bound", pins.DECODE_ERROR
+    name, bound = DECODE_BOUND, pins.DECODE_ERROR
     if not errors:
         return Clause.judged(name, 0, "no decode step was judged")
     failure = None

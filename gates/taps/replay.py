@@ -1,16 +1,16 @@
 """Taking steps on the engine, and keeping their taps."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from tapgate.gates.taps.required import CACHED, INCOMING, OUTGOING, engine_taps, layer_input, stem_of
-from tapgate.gates.taps.scenarios import PREFILL, StoreOnly, is_walk
+from tapgate.gates.taps.required import engine_taps, history_taps, layer_input, stem_of
+from tapgate.gates.taps.scenarios import Scenario, is_draft_forward
 from tapgate.model.engine.engine import Engine
-from tapgate.model.taps.stepper import Path, Tapper, Taps
-from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer, TapSource
+from tapgate.model.taps.stepper import INCOMING, OUTGOING, KernelPath, Tapper, Taps
+from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer
 from tapgate.refsets.steps import Step
 
 MEMORY_BYTES = 3 << 29  # of one run's taps; further steps are mapped from temporary files
@@ -31,66 +31,59 @@ class Spool(MemoryTaps):
         return super().add(step, taps)
 
 
-def replay(
-    engine: Engine,
-    steps: Sequence[Step],
-    layers: tuple[int, ...] | None = None,
-    reference: TapSource | None = None,
-    graphs: bool = True,
-) -> MemoryTaps:
-    """Take the steps, tapping `layers`. With a reference, each layer and draft step starts from its input and state."""
-    run = _Replay(engine, steps, layers, reference, "graph" if graphs and reference is None else "decode")
-    taps = Spool(Info(None, Producer("tapgate"), Precision("f32", "f32", "f16"), "zero-row", layers))
-    while (index := len(taps.steps)) < len(steps):
-        results = run.trunk_and_walk(index) if steps[index].graph == "trunk" else [run.proposal(index)]
-        for step, result in zip(steps[index:], results, strict=False):
-            taps.add(step, result)
+def replay(engine: Engine, scenario: Scenario) -> MemoryTaps:
+    *_, taps = replay_stepwise(engine, scenario)
     return taps
 
 
-class _Replay:
-    def __init__(
-        self,
-        engine: Engine,
-        steps: Sequence[Step],
-        layers: tuple[int, ...] | None,
-        reference: TapSource | None,
-        decode: Path,
-    ) -> None:
-        self.engine, self.steps, self.reference, self.decode = engine, steps, reference, decode
-        self.tapper = Tapper(engine)
-        self.names = {graph: engine_taps(engine.spec, graph, layers) for graph in ("trunk", "draft")}
+def replay_stepwise(engine: Engine, scenario: Scenario) -> Iterator[MemoryTaps]:
+    """Yields the taps so far, after each proposal and after each trunk step with its draft forward."""
+    run, steps = _Replay(engine, scenario), scenario.steps
+    taps = Spool(Info(None, Producer("tapgate"), Precision("f32", "f32", "f16"), "zero-row", scenario.layers))
+    while (index := len(taps.steps)) < len(steps):
+        results = run.trunk_and_draft(index) if steps[index].graph == "trunk" else [run.proposal(index)]
+        for step, result in zip(steps[index:], results, strict=False):
+            taps.add(step, result)
+        yield taps
 
-    def trunk_and_walk(self, index: int) -> list[Taps]:
-        """A trunk step, and the draft's walk if one follows. A step longer than the engine's chunk takes several."""
-        step, tapper = self.steps[index], self.tapper
-        walked = index + 1 < len(self.steps) and is_walk(self.steps[index + 1], step)
-        path: Path = "prefill" if step.precision == PREFILL else self.decode
+
+class _Replay:
+    def __init__(self, engine: Engine, scenario: Scenario) -> None:
+        self.engine, self.steps, self.reference = engine, scenario.steps, scenario.reference
+        self.decode: KernelPath = "graph" if scenario.reference is None else "decode"
+        self.tapper = Tapper(engine)
+        self.names = {graph: engine_taps(engine.spec, graph, scenario.layers) for graph in ("trunk", "draft")}
+
+    def trunk_and_draft(self, index: int) -> list[Taps]:
+        """A trunk step, and the draft forward if one follows. A step longer than the engine's chunk takes several."""
+        step, tapper, spec = self.steps[index], self.tapper, self.engine.spec
+        drafted = index + 1 < len(self.steps) and is_draft_forward(self.steps[index + 1], step)
+        path: KernelPath = "prefill" if step.prefill else self.decode
         size = self.engine.setup.prefill_rows if path == "prefill" else step.rows
         if step.start == 0:
             self.engine.reset(step.slot)
         self._load_states(index)
-        inputs = {layer: self._given(index, layer_input(layer)) for layer in range(self.engine.spec.layers + 1)}
-        hidden = self._fed(index + 1) if walked else None
-        trunks, walks = [], []
+        inputs = {layer: self._given(index, layer_input(spec, layer)) for layer in range(spec.layers + 1)}
+        hidden = self._fed(index + 1) if drafted else None
+        trunks, drafts = [], []
         for start in range(0, step.rows, size):
             rows = slice(start, start + size)
             replaced = {layer: x[rows] for layer, x in inputs.items() if x is not None}
             names = self._names(index, final=rows.stop >= step.rows)
             trunks.append(tapper.trunk(step.slot, step.tokens[rows], path, replaced, names=names))
-            if walked:
-                walk, names = self.steps[index + 1], self._names(index + 1)
-                store_only = isinstance(walk, StoreOnly) or not (walk.tapped and names)
-                walks.append(tapper.walk(path, store_only, None if hidden is None else hidden[rows], names=names))
+            if drafted:
+                draft, names = self.steps[index + 1], self._names(index + 1)
+                fill_kv = draft.fill_kv or not (draft.tapped and names)
+                drafts.append(tapper.draft(path, fill_kv, None if hidden is None else hidden[rows], names=names))
             tapper.commit(min(step.keep - start, size))
-        for done in range(index, index + 1 + walked):
+        for done in range(index, index + 1 + drafted):
             self._load_cache(done)
-        return [_joined(pieces) for pieces in (trunks, walks) if pieces]
+        return [_joined(chunks) for chunks in (trunks, drafts) if chunks]
 
     def proposal(self, index: int) -> Taps:
         step = self.steps[index]
-        link = step.start - int(self.engine.caches.lengths[step.slot])
-        taps = self.tapper.propose(step.slot, step.tokens[0], link, self.decode, self._fed(index))
+        draft_step = step.start - int(self.engine.caches.lengths[step.slot])
+        taps = self.tapper.propose(step.slot, step.tokens[0], draft_step, self.decode, self._fed(index))
         self._load_cache(index)
         names = self._names(index)
         return {name: tap for name, tap in taps.items() if name in names}
@@ -101,8 +94,8 @@ class _Replay:
         names = self.names[step.graph]
         if step.tapped:
             return names
-        kept = (*CACHED, "draft.h_nextn", "h_nextn", *(OUTGOING if final else ()))
-        return {name for name in names if stem_of(name) in kept}
+        states = {name for name in names if final and stem_of(name) in OUTGOING}
+        return names & history_taps(self.engine.spec) | states
 
     def _given(self, index: int, name: str) -> Tensor | None:
         if self.reference is None or name not in self.reference.names(index):
@@ -127,14 +120,14 @@ class _Replay:
                 self.tapper.load_kv(step.slot, layer, step.start, k, v)
 
 
-def _joined(pieces: Sequence[Taps]) -> Taps:
+def _joined(chunks: Sequence[Taps]) -> Taps:
     """Chunks' taps as those of one step."""
 
     def join(name: str) -> Tensor:
         if stem_of(name) in INCOMING:
-            return pieces[0][name]
-        if len(pieces) == 1 or stem_of(name) in OUTGOING or name.endswith("result_output"):
-            return pieces[-1][name]
-        return torch.cat([piece[name] for piece in pieces])
+            return chunks[0][name]
+        if len(chunks) == 1 or stem_of(name) in OUTGOING or name.endswith("result_output"):
+            return chunks[-1][name]
+        return torch.cat([chunk[name] for chunk in chunks])
 
-    return {name: join(name) for name in pieces[-1]}
+    return {name: join(name) for name in chunks[-1]}

@@ -2,29 +2,33 @@
 
 from collections.abc import Collection
 
-from tapgate.gates.oracle.qwen35 import tap_names
+from tapgate.gates.oracle.taps import cache_taps, layer_stage, nodes_by_name, stages, tap_names
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
 from tapgate.refsets.steps import Graph
 
 # These exist only in the registers of a fused kernel, or are another tap again. The oracle spans them.
 FUSED = ("a_softplus", "conv_output_raw", "gate_sigmoid", "ffn_shexp_gated", "mtp_ffn_shexp_gated", "mtp_h_input")
-INCOMING = ("state_predelta", "conv_states")
-OUTGOING = ("new_state", "conv_state_last")
-CACHED = ("Kcur", "Vcur", "mtp_Kcur", "mtp_Vcur")
-STORED = (  # all that a store-only walk gives
-    *("mtp_tok_embd", "mtp_enorm", "mtp_hnorm", "mtp_concat", "mtp_eh_proj", "mtp_attn_norm"),
-    *("mtp_Kcur_proj", "mtp_Kcur_normed", "mtp_Kcur", "mtp_Vcur"),
-)
 
 
 def stem_of(tap: str) -> str:
     return tap.partition("-")[0]
 
 
-def layer_input(layer: int) -> str:
+def layer_input(spec: Spec, layer: int) -> str:
     """The tap that a trunk layer reads or, after the last layer, the final norm."""
-    return f"l_out-{layer - 1}" if layer else "model.input_embed"
+    _embedding, *later = (stage for stage in stages(spec) if stage.graph == "trunk")
+    return later[layer].inputs[0]
+
+
+def kv_fill_taps(spec: Spec) -> set[str]:
+    """All that a draft forward gives when it only fills the KV cache."""
+    return set(cache_taps(layer_stage(spec, spec.layers)))
+
+
+def history_taps(spec: Spec) -> set[str]:
+    """What later steps need of an untapped step's rows: their keys, values and hidden rows."""
+    return {name for name, (node, _) in nodes_by_name(spec).items() if node.cached or node.op == "h_nextn"}
 
 
 def engine_taps(spec: Spec, graph: Graph, layers: Collection[int] | None = None) -> set[str]:
@@ -35,7 +39,8 @@ def engine_taps(spec: Spec, graph: Graph, layers: Collection[int] | None = None)
     if graph == "draft":
         return names if spec.layers in layers else set()
     suffixes = {"", *map(str, layers)}
-    return {tap for tap in names if tap.partition("-")[2] in suffixes} | set(map(layer_input, (*layers, spec.layers)))
+    inputs = {layer_input(spec, layer) for layer in (*layers, spec.layers)}
+    return {tap for tap in names if tap.partition("-")[2] in suffixes} | inputs
 
 
 def one_layer_of_each_kind(model: ModelFile) -> tuple[int, ...]:

@@ -7,9 +7,9 @@ from torch import Tensor
 from tapgate.kernels.attention.rope_and_cache import AttentionLayer, AttentionRows
 from tapgate.kernels.batch import Batch
 from tapgate.kernels.linear.operand import half_scale, plane_order
-from tapgate.kernels.pointwise.norms import output_gate
+from tapgate.kernels.pointwise.gating import output_gate
 from tapgate.kernels.runtime import tiles
-from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, inline, launch, pow2, roomy
+from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, inline, launch, pow2
 from tapgate.kernels.runtime.ptx import bound, pdl_wait
 
 MASS_SCALE = tl.constexpr(2.0**14)  # lifts small probabilities out of float16's subnormals
@@ -125,7 +125,7 @@ def attention_decode(
         attention_splits_kernel, (batch.count, layer.kv_heads, tiles.SPLITS), rows.q, layer.keys, layer.values,
         layer.capacity, layer.scale, batch.slots, batch.positions, sums, stats,
         KV_HEADS=layer.kv_heads, GROUP=group, GROUP_SPAN=max(pow2(group), 16), **splits,
-        num_warps=4, num_stages=3 if roomy() else 2,
+        num_warps=4, num_stages=3 if has_large_smem() else 2,
     )  # fmt: skip
     span = layer.dim if INTERPRETED else min(layer.dim, 32)
     launch(

@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
+from tapgate.kernels.attention.decode import MASS_SCALE
 from tapgate.kernels.attention.rope_and_cache import AttentionLayer, AttentionRows
 from tapgate.kernels.batch import Batch
 from tapgate.kernels.linear.operand import half_scale
 from tapgate.kernels.runtime import tiles
-from tapgate.kernels.runtime.launch import cdiv, launch, roomy
+from tapgate.kernels.runtime.launch import cdiv, has_large_smem, launch
 from tapgate.kernels.runtime.ptx import bound
 
 WARPS, STAGES = 8, 2
@@ -47,7 +48,7 @@ def attention_prefill_kernel(
         scores = tl.dot(q, tl.trans(tl.load(keys + cell, mask=seen, other=0.0))) * (unscale * scale)
         scores = tl.where(at[None, :] <= position, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=1, keep_dims=True))
-        p, fade = tl.exp(scores - new_top) * 2.0**14, tl.exp(top - new_top)
+        p, fade = tl.exp(scores - new_top) * MASS_SCALE, tl.exp(top - new_top)
         total = tl.dot(p.to(tl.float16), tl.load(values + cell, mask=seen, other=0.0), total * fade)
         mass, top = mass * fade + tl.sum(p, axis=1, keep_dims=True), new_top
     tl.store(output + (row * HEADS + head) * DIM + index, total / mass)
@@ -56,7 +57,7 @@ def attention_prefill_kernel(
 def attention_prefill(layer: AttentionLayer, batch: Batch, rows: AttentionRows) -> None:
     """Fills `rows.output`, from a cache that already holds this chunk."""
     heads = rows.q.shape[1] // layer.dim
-    shrink = 1 if roomy() else 2
+    shrink = 1 if has_large_smem() else 2
     query_rows, key_rows = tiles.QUERY_ROWS // shrink, tiles.KEY_ROWS // shrink
     launch(
         attention_prefill_kernel, (heads, cdiv(batch.count, query_rows)), rows.q, layer.keys, layer.values,

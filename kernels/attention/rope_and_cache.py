@@ -19,7 +19,7 @@ class AttentionLayer:
     q_gain: Tensor  # [dim]
     k_gain: Tensor
     eps: float
-    turns: Tensor  # float64 [rotated / 2]: each pair's rotation for one position, in whole turns
+    inv_freq_cycles: Tensor  # float64 [rotated / 2]: each pair's rotation for one position, in cycles
     magnitude: float  # of RoPE's cos and sin
     scale: float  # of the scores
     keys: Tensor  # float16 [slots, kv heads, positions, dim]
@@ -57,21 +57,21 @@ def _norm_and_rotate(
     source: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
-    turns: tl.tensor,
+    inv_freq_cycles: tl.tensor,
     magnitude: tl.tensor,
     position: tl.tensor,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tl.tuple:
-    """`source` [n, 1] points at heads. Whole turns are dropped in float64, so the error does not grow with position."""
+    """`source` [n, 1] points at heads. Whole cycles are dropped in float64, so no error grows with position."""
     index = tl.arange(0, DIM)[None, :]
     partner = tl.where(index < PAIRS, index + PAIRS, tl.where(index < 2 * PAIRS, index - PAIRS, index))
     x = tl.load(source + index)
     factor = inverse_rms(tl.sum(x * x, axis=1, keep_dims=True), eps, DIM)
     normed = x * factor * tl.load(gain + index)
     other = tl.load(source + partner) * factor * tl.load(gain + partner)
-    turned = position.to(tl.float64) * tl.load(turns + index % PAIRS)
-    angle = ((turned - tl.floor(turned + 0.5)).to(tl.float32)) * 6.283185307179586
+    cycles = position.to(tl.float64) * tl.load(inv_freq_cycles + index % PAIRS)
+    angle = ((cycles - tl.floor(cycles + 0.5)).to(tl.float32)) * 6.283185307179586
     rotated = (normed * tl.cos(angle) + tl.where(index < PAIRS, -other, other) * tl.sin(angle)) * magnitude
     return normed, tl.where(index < 2 * PAIRS, rotated, normed)
 
@@ -84,7 +84,7 @@ def attention_inputs_kernel(
     q_gain: tl.tensor,
     k_gain: tl.tensor,
     eps: tl.tensor,
-    turns: tl.tensor,
+    inv_freq_cycles: tl.tensor,
     magnitude: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -111,27 +111,27 @@ def attention_inputs_kernel(
         source = k_and_v + row * stride + head * DIM
         cached = ((tl.load(slots + row).to(tl.int64) * KV_HEADS + head) * capacity + position) * DIM + index
         v = tl.load(source + KV_HEADS * DIM + index)
-        normed, k = _norm_and_rotate(source, k_gain, eps, turns, magnitude, position, DIM, PAIRS)
+        normed, k = _norm_and_rotate(source, k_gain, eps, inv_freq_cycles, magnitude, position, DIM, PAIRS)
         tl.store(keys + cached, k.to(tl.float16), mask=position < capacity)
         tl.store(values + cached, v.to(tl.float16), mask=position < capacity)
         tl.store(k_normed + (row * KV_HEADS + head) * DIM + index, normed)
         tl.store(k_out + (row * KV_HEADS + head) * DIM + index, k)
     else:
         source = q_and_gate + row * stride + (head - KV_HEADS) * (2 * DIM)
-        normed, q = _norm_and_rotate(source, q_gain, eps, turns, magnitude, position, DIM, PAIRS)
+        normed, q = _norm_and_rotate(source, q_gain, eps, inv_freq_cycles, magnitude, position, DIM, PAIRS)
         tl.store(q_out + (row * HEADS + head - KV_HEADS) * DIM + index, q)
         tl.store(q_normed + (row * HEADS + head - KV_HEADS) * DIM + index, normed)
 
 
-def attention_inputs(layer: AttentionLayer, batch: Batch, rows: AttentionRows, *, store_only: bool = False) -> None:
-    """Fill the cache and, unless `store_only`, the queries."""
+def attention_inputs(layer: AttentionLayer, batch: Batch, rows: AttentionRows, *, fill_kv: bool = False) -> None:
+    """Fill the cache and, unless `fill_kv`, the queries."""
     heads = rows.q.shape[1] // layer.dim
     block = min(pow2(batch.count), 64) if INTERPRETED else 1
     launch(
-        attention_inputs_kernel, (cdiv(batch.count, block), layer.kv_heads + (0 if store_only else heads)),
-        rows.q_and_gate, rows.k_and_v, rows.k_and_v.stride(0), layer.q_gain, layer.k_gain, layer.eps, layer.turns,
-        layer.magnitude, batch.slots, batch.positions, rows.q_normed, rows.q, rows.k_normed, rows.k,
-        layer.keys, layer.values, layer.capacity, batch.count,
-        HEADS=heads, KV_HEADS=layer.kv_heads, DIM=layer.dim, PAIRS=len(layer.turns), ROWS=block, num_warps=2,
-        moved=0 if store_only else 3 * rows.q.nbytes,
+        attention_inputs_kernel, (cdiv(batch.count, block), layer.kv_heads + (0 if fill_kv else heads)),
+        rows.q_and_gate, rows.k_and_v, rows.k_and_v.stride(0), layer.q_gain, layer.k_gain, layer.eps,
+        layer.inv_freq_cycles, layer.magnitude, batch.slots, batch.positions,
+        rows.q_normed, rows.q, rows.k_normed, rows.k, layer.keys, layer.values, layer.capacity, batch.count,
+        HEADS=heads, KV_HEADS=layer.kv_heads, DIM=layer.dim, PAIRS=len(layer.inv_freq_cycles), ROWS=block, num_warps=2,
+        moved=0 if fill_kv else 3 * rows.q.nbytes,
     )  # fmt: skip

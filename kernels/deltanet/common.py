@@ -17,7 +17,7 @@ class DeltaLayer:
     Both kinds of state are rings indexed by position, so rolling back is only a matter of a slot's length.
     """
 
-    conv: Tensor  # [taps, channels], oldest first; the channels are q, k, v
+    conv: Tensor  # [conv width, channels], oldest first; the channels are q, k, v
     dt: Tensor  # [value heads]
     a: Tensor  # [value heads]
     gain: Tensor  # [dim]
@@ -66,10 +66,10 @@ def l2_normalize(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @inline
-def conv_weights(conv: tl.tensor, channel: tl.tensor, TAPS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+def conv_weights(conv: tl.tensor, channel: tl.tensor, CONV_WIDTH: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
     weights: tl.tuple = ()
-    for tap in tl.static_range(TAPS):
-        weights += (tl.load(conv + tap * CHANNELS + channel),)
+    for i in tl.static_range(CONV_WIDTH):
+        weights += (tl.load(conv + i * CHANNELS + channel),)
     return weights
 
 
@@ -82,14 +82,14 @@ def conv_window(
     start: tl.tensor,
     offset: tl.tensor,
     channel: tl.tensor,
-    TAPS: tl.constexpr,
+    CONV_WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tuple:
     """The conv's inputs, oldest first, for the rows at `current`. They lie `offset` past a run's first position."""
     position = spread(start, channel) + offset
     window: tl.tuple = ()
-    for tap in tl.static_range(TAPS):
-        back = TAPS - 1 - tap
+    for i in tl.static_range(CONV_WIDTH):
+        back = CONV_WIDTH - 1 - i
         stored = history + (tl.maximum(start + offset - back, 0) % ring) * CHANNELS
         source = tl.where(offset >= back, current - back * stride, stored)
         window += (tl.load(source + channel, mask=position >= back, other=0.0),)
@@ -100,8 +100,8 @@ def conv_window(
 def convolve(window: tl.tuple, weights: tl.tuple) -> tl.tensor:
     """The causal conv and SiLU of a window of inputs, oldest first."""
     total = window[0] * weights[0]
-    for tap in tl.static_range(1, len(weights)):
-        total += window[tap] * weights[tap]
+    for i in tl.static_range(1, len(weights)):
+        total += window[i] * weights[i]
     return silu(total)
 
 

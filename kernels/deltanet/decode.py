@@ -77,7 +77,7 @@ def delta_decode_kernel(
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    TAPS: tl.constexpr,
+    CONV_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     TILES: tl.constexpr,
@@ -107,7 +107,7 @@ def delta_decode_kernel(
     channels = (q_at, KEYS + q_at, 2 * KEYS + own)
     weights: tl.tuple = ()
     for part in tl.static_range(3):
-        weights += (conv_weights(conv, channels[part], TAPS, CHANNELS),)
+        weights += (conv_weights(conv, channels[part], CONV_WIDTH, CHANNELS),)
     own_dt, own_a, scale = tl.load(dt + head), tl.load(a + head), tl.load(gain + index)[None, None, :]
     column, cell = _state_cells(head, DIM, COLUMNS, LANES)
     incoming = states + ((start + state_ring - 1) % state_ring) * (VALUES * DIM) + cell
@@ -121,7 +121,9 @@ def delta_decode_kernel(
         row, current = first + offset, projected + (first + offset) * stride
         windows: tl.tuple = ()
         for part in tl.static_range(3):
-            window = conv_window(current, stride, history, history_ring, start, offset, channels[part], TAPS, CHANNELS)
+            window = conv_window(
+                current, stride, history, history_ring, start, offset, channels[part], CONV_WIDTH, CHANNELS
+            )
             windows += (window,)
         beta = current + (CHANNELS + VALUES) + head
         strength, log_decay = delta_gates(tl.load(beta), tl.load(beta + VALUE_HEADS), own_dt, own_a)
@@ -130,7 +132,9 @@ def delta_decode_kernel(
             tl.store(convolved + row * CHANNELS + channels[part], x)
             if part < 2:
                 tl.store(unit + row * (2 * KEYS) + channels[part], l2_normalize(x, eps))
-            tl.store(history + ((start + offset) % history_ring) * CHANNELS + channels[part], windows[part][TAPS - 1])
+            tl.store(
+                history + ((start + offset) % history_ring) * CHANNELS + channels[part], windows[part][CONV_WIDTH - 1]
+            )
         tl.store(gates + row * (2 * VALUE_HEADS) + head, strength)
         tl.store(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + head, log_decay)
     tl.debug_barrier()
@@ -174,6 +178,6 @@ def delta_decode(layer: DeltaLayer, batch: Batch, rows: DeltaRows, operand: Tens
         layer.conv, layer.dt, layer.a, layer.gain, layer.eps, layer.states, ring,
         layer.history, layer.history.shape[1], batch.slots, batch.positions, batch.starts,
         rows.convolved, rows.unit, rows.gates, rows.output, rows.gated, operand,
-        **layer.constants, TAPS=len(layer.conv), HEADS=heads, ROWS=ROWS, TILES=cdiv(ring, ROWS), COLUMNS=columns,
+        **layer.constants, CONV_WIDTH=len(layer.conv), HEADS=heads, ROWS=ROWS, TILES=cdiv(ring, ROWS), COLUMNS=columns,
         LANES=lanes, num_warps=WARPS, num_stages=1, moved=layer.states[0, 0].nbytes * (batch.runs + batch.count),
     )  # fmt: skip

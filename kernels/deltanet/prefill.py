@@ -40,7 +40,7 @@ def delta_inputs_kernel(
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    TAPS: tl.constexpr,
+    CONV_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """A program takes some rows of one head of q, k or v."""
@@ -50,8 +50,8 @@ def delta_inputs_kernel(
     channel = head * DIM + tl.arange(0, DIM)[None, :]
     current = projected + row * stride
     history += tl.load(slots).to(tl.int64) * history_ring * CHANNELS
-    window = conv_window(current, stride, history, history_ring, tl.load(positions), row, channel, TAPS, CHANNELS)
-    x = convolve(window, conv_weights(conv, channel, TAPS, CHANNELS))
+    window = conv_window(current, stride, history, history_ring, tl.load(positions), row, channel, CONV_WIDTH, CHANNELS)
+    x = convolve(window, conv_weights(conv, channel, CONV_WIDTH, CHANNELS))
     tl.store(convolved + row * CHANNELS + channel, x)
     if head < 2 * KEY_HEADS:
         tl.store(unit + row * (2 * KEY_HEADS * DIM) + channel, l2_normalize(x, eps))
@@ -124,13 +124,13 @@ def remember_kernel(
 
 def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows) -> None:
     """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept."""
-    count, (taps, channels), stride = batch.count, layer.conv.shape, rows.projected.stride(0)
+    count, (conv_width, channels), stride = batch.count, layer.conv.shape, rows.projected.stride(0)
     history, where = (layer.history, layer.history.shape[1]), (batch.slots, batch.positions)
     block = 32 if INTERPRETED else 8
     launch(
         delta_inputs_kernel, (channels // layer.dim, cdiv(count, block)), rows.projected, stride, layer.conv,
         layer.dt, layer.a, layer.eps, *history, *where, rows.convolved, rows.unit, rows.gates, count,
-        **layer.constants, TAPS=taps, ROWS=block, moved=2 * rows.convolved.nbytes + rows.unit.nbytes,
+        **layer.constants, CONV_WIDTH=conv_width, ROWS=block, moved=2 * rows.convolved.nbytes + rows.unit.nbytes,
     )  # fmt: skip
     heads, columns = (min(pow2(layer.value_heads), 32), layer.dim) if INTERPRETED else (1, COLUMNS)
     launch(
@@ -140,6 +140,6 @@ def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows) -> None:
         moved=rows.convolved.nbytes + rows.output.nbytes,
     )  # fmt: skip
     launch(
-        remember_kernel, (cdiv(channels, 1024), min(count, taps - 1)), rows.projected, stride, *history, *where, count,
-        CHANNELS=channels, SPAN=1024,
+        remember_kernel, (cdiv(channels, 1024), min(count, conv_width - 1)), rows.projected, stride,
+        *history, *where, count, CHANNELS=channels, SPAN=1024,
     )  # fmt: skip

@@ -7,10 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tapgate.kernels.formats import floats, k_quants, q8_0, small_k_quants
-from tapgate.kernels.formats import iq4_mxfp4 as levels
-from tapgate.kernels.formats import iq_grids as grids
-from tapgate.kernels.formats import q4_q5 as legacy
+from tapgate.kernels.formats import floats, iq4_mxfp4, iq_grids, k_quants, q4_q5, q8_0, small_k_quants
 
 
 @dataclass(frozen=True)
@@ -21,7 +18,7 @@ class Format:
 
 
 def _on_grid(type: str, decode: Any, sizes: tuple[int, ...], first: int = 1) -> Format:
-    return Format(partial(grids.repack_fields, sizes=sizes, first=first), decode, partial(grids.grid, type))
+    return Format(partial(iq_grids.repack_fields, sizes=sizes, first=first), decode, partial(iq_grids.grid, type))
 
 
 FORMATS = {
@@ -32,20 +29,24 @@ FORMATS = {
     "Q4_K": Format(k_quants.repack_q4_k, k_quants.decode_q4_k),
     "Q5_K": Format(k_quants.repack_q5_k, k_quants.decode_q5_k),
     "Q6_K": Format(k_quants.repack_q6_k, k_quants.decode_q6_k),
-    "Q4_0": Format(partial(legacy.repack_q4, head=2), legacy.decode_q4_0),
-    "Q4_1": Format(partial(legacy.repack_q4, head=4), legacy.decode_q4_1),
-    "Q5_0": Format(partial(legacy.repack_q5, head=2), legacy.decode_q5_0),
-    "Q5_1": Format(partial(legacy.repack_q5, head=4), legacy.decode_q5_1),
+    "Q4_0": Format(partial(q4_q5.repack_q4, head=2), q4_q5.decode_q4_0),
+    "Q4_1": Format(partial(q4_q5.repack_q4, head=4), q4_q5.decode_q4_1),
+    "Q5_0": Format(partial(q4_q5.repack_q5, head=2), q4_q5.decode_q5_0),
+    "Q5_1": Format(partial(q4_q5.repack_q5, head=4), q4_q5.decode_q5_1),
     "Q2_K": Format(small_k_quants.repack_q2_k, small_k_quants.decode_q2_k),
     "Q3_K": Format(small_k_quants.repack_q3_k, small_k_quants.decode_q3_k),
-    "IQ4_NL": Format(partial(levels.repack_levels, head=2), levels.decode_iq4_nl, partial(levels.levels, "IQ4_NL")),
-    "IQ4_XS": Format(levels.repack_iq4_xs, levels.decode_iq4_xs, partial(levels.levels, "IQ4_NL")),
-    "MXFP4": Format(partial(levels.repack_levels, head=1), levels.decode_mxfp4, partial(levels.levels, "MXFP4")),
-    "IQ1_S": _on_grid("IQ1_S", grids.decode_iq1_s, (2, 32, 16)),
-    "IQ1_M": _on_grid("IQ1_M", grids.decode_iq1_m, (32, 16, 8), first=2),
-    "IQ2_XXS": _on_grid("IQ2_XXS", grids.decode_iq2_xxs, (2, 64)),
-    "IQ2_XS": _on_grid("IQ2_XS", grids.decode_iq2_xs, (2, 64, 8)),
-    "IQ2_S": _on_grid("IQ2_S", grids.decode_iq2_s, (2, 32, 32, 8, 8)),
-    "IQ3_XXS": _on_grid("IQ3_XXS", grids.decode_iq3_xxs, (2, 64, 32)),
-    "IQ3_S": _on_grid("IQ3_S", grids.decode_iq3_s, (2, 64, 8, 32, 4)),
+    "IQ4_NL": Format(
+        partial(iq4_mxfp4.repack_levels, head=2), iq4_mxfp4.decode_iq4_nl, partial(iq4_mxfp4.levels, "IQ4_NL")
+    ),
+    "IQ4_XS": Format(iq4_mxfp4.repack_iq4_xs, iq4_mxfp4.decode_iq4_xs, partial(iq4_mxfp4.levels, "IQ4_NL")),
+    "MXFP4": Format(
+        partial(iq4_mxfp4.repack_levels, head=1), iq4_mxfp4.decode_mxfp4, partial(iq4_mxfp4.levels, "MXFP4")
+    ),
+    "IQ1_S": _on_grid("IQ1_S", iq_grids.decode_iq1_s, (2, 32, 16)),
+    "IQ1_M": _on_grid("IQ1_M", iq_grids.decode_iq1_m, (32, 16, 8), first=2),
+    "IQ2_XXS": _on_grid("IQ2_XXS", iq_grids.decode_iq2_xxs, (2, 64)),
+    "IQ2_XS": _on_grid("IQ2_XS", iq_grids.decode_iq2_xs, (2, 64, 8)),
+    "IQ2_S": _on_grid("IQ2_S", iq_grids.decode_iq2_s, (2, 32, 32, 8, 8)),
+    "IQ3_XXS": _on_grid("IQ3_XXS", iq_grids.decode_iq3_xxs, (2, 64, 32)),
+    "IQ3_S": _on_grid("IQ3_S", iq_grids.decode_iq3_s, (2, 64, 8, 32, 4)),
 }

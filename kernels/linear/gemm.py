@@ -1,4 +1,4 @@
-"""Prefill matmuls: float16 tensor-core operands and float32 sums. Weights are decoded a tile at a time."""
+"""GEMM for prefill: float16 tensor-core operands and float32 sums. Weights are decoded a tile at a time."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from tapgate.kernels.formats.packed import Packed
 from tapgate.kernels.linear.operand import Operand
 from tapgate.kernels.moe.routing import Groups
 from tapgate.kernels.runtime import tiles
-from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, inline, launch, pow2, roomy
+from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, inline, launch, pow2
 
 OUTPUTS, STEP_UNITS, WARPS, STAGES = 128, 2, 8, 3  # a tile on a GPU
 
@@ -45,7 +45,7 @@ def matmul_kernel(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """With `pairs`, a tile holds rows of one expert; the grid has room for the most tiles that there can be."""
+    """With `pairs`, a tile holds rows of one expert; the grid is sized for the most tiles that there can be."""
     block, tile = tl.program_id(0), tl.program_id(1)
     if pairs is None:
         first, end = tile * ROWS, count
@@ -85,7 +85,7 @@ def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None
     block, step = (512, min(step, 16)) if INTERPRETED else (OUTPUTS, min(step, STEP_UNITS))
     if matrix.type == "F32" and not INTERPRETED:  # a longer step would not fit in a small GPU's shared memory
         step = 1
-    rows = tiles.EXPERT_ROWS if groups else tiles.MATMUL_ROWS // (1 if roomy() else 2)
+    rows = tiles.EXPERT_ROWS if groups else tiles.MATMUL_ROWS // (1 if has_large_smem() else 2)
     row_tiles = cdiv(count, rows) + min(experts, count) - 1
     launch(
         matmul_kernel, (cdiv(outputs, block), row_tiles), matrix.words, matrix.table, x.values, x.scales,

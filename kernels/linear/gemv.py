@@ -1,4 +1,4 @@
-"""Decode matmuls: a few rows against packed weights."""
+"""GEMV for decode: a few rows against packed weights."""
 
 from collections.abc import Sequence
 
@@ -12,12 +12,12 @@ from tapgate.kernels.linear.operand import plane_order
 from tapgate.kernels.pointwise.deferred_norm import Normed, load_squares, norm_factors, publish
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, inline, launch, pow2
-from tapgate.kernels.runtime.occupancy import workers_for
+from tapgate.kernels.runtime.occupancy import persistent_programs
 from tapgate.kernels.runtime.ptx import pdl_wait, prefetch
 
 TILE_WORDS = 80  # packed words that a thread holds at once
-AMPLE = (128, 255, 255, 255)  # registers of a thread, by the rows of its tile
-TIGHT = (96, 128, 168, 255)  # enough for `project` when one span covers a row, and more workers fit
+MAXNREG_WIDE = (128, 255, 255, 255)  # registers of a thread, by the rows of its tile
+MAXNREG_NARROW = (96, 128, 168, 255)  # enough for `project` when one span covers a row, and more programs fit
 NORM_SPAN = tl.constexpr(4096 if INTERPRETED else 128)  # channels of the finished norm that one program writes
 
 
@@ -87,7 +87,7 @@ def _block_totals(
     return block * BLOCK + tl.arange(0, BLOCK)[:, None], totals
 
 
-@triton.jit(do_not_specialize=["count", "row_tiles", "workers"])
+@triton.jit(do_not_specialize=["count", "row_tiles", "programs"])
 def project_kernel(
     a: tl.tensor,
     a_table: tl.tensor,
@@ -101,7 +101,7 @@ def project_kernel(
     eps: tl.tensor,
     count: tl.tensor,
     row_tiles: tl.tensor,
-    workers: tl.tensor,
+    programs: tl.tensor,
     A_DECODE: tl.constexpr,
     A_OUTPUTS: tl.constexpr,
     A_ROW_WORDS: tl.constexpr,
@@ -118,7 +118,7 @@ def project_kernel(
     ROW_SPAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The `workers` take the blocks of `a`, then those of `b`. Any further programs write the finished norm."""
+    """The persistent `programs` take the blocks of `a`, then those of `b`. Any further ones write the finished norm."""
     A_BLOCKS: tl.constexpr = (A_OUTPUTS + A_BLOCK - 1) // A_BLOCK
     B_BLOCKS: tl.constexpr = (B_OUTPUTS + B_BLOCK - 1) // B_BLOCK
     UNITS: tl.constexpr = WIDTH // 32
@@ -132,14 +132,14 @@ def project_kernel(
         loaded += (load_squares(squares, rows[r], SHARES, SHARE_SPAN),)
     held = _hold_rows(gained, rows, UNITS, SPAN)
     factor = norm_factors(loaded, eps, WIDTH)
-    if block >= workers:
-        channel = (block - workers) * NORM_SPAN + tl.arange(0, NORM_SPAN)[:, None]
+    if block >= programs:
+        channel = (block - programs) * NORM_SPAN + tl.arange(0, NORM_SPAN)[:, None]
         x = tl.load(gained + row * WIDTH + plane_order(channel, WIDTH), mask=channel < WIDTH)
         tl.store(normed + row * WIDTH + channel, x * factor, mask=channel < WIDTH)
     else:
         while block < A_BLOCKS + B_BLOCKS:
-            _fetch_block(a, block + workers, A_OUTPUTS, A_ROW_WORDS, A_BLOCK, PDL)
-            _fetch_block(b, block + workers - A_BLOCKS, B_OUTPUTS, B_ROW_WORDS, B_BLOCK, PDL)
+            _fetch_block(a, block + programs, A_OUTPUTS, A_ROW_WORDS, A_BLOCK, PDL)
+            _fetch_block(b, block + programs - A_BLOCKS, B_OUTPUTS, B_ROW_WORDS, B_BLOCK, PDL)
             if block < A_BLOCKS:
                 at, y = _block_totals(a, a_table, held, block, A_DECODE, A_OUTPUTS, A_ROW_WORDS, A_BLOCK, UNITS, SPAN)
                 tl.store(out + row * out_stride + at, y * factor, mask=at < A_OUTPUTS)
@@ -148,7 +148,7 @@ def project_kernel(
                     b, b_table, held, block - A_BLOCKS, B_DECODE, B_OUTPUTS, B_ROW_WORDS, B_BLOCK, UNITS, SPAN
                 )
                 tl.store(out + row * out_stride + A_OUTPUTS + b_at, b_y * factor, mask=b_at < B_OUTPUTS)
-            block += workers
+            block += programs
 
 
 def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor | None = None) -> None:
@@ -157,12 +157,12 @@ def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor |
     b_outputs = b.rows if len(matrices) > 1 else 0
     a_block, b_block, span = outputs_per_block(a), outputs_per_block(b), span_for(a.units)
     row_tiles, rows = _row_tiles(len(out))
-    shape = (cdiv(span, 32), (TIGHT if a.units <= span else AMPLE)[rows - 1])
-    workers = workers_for(cdiv(a.rows, a_block) + cdiv(b_outputs, b_block), row_tiles, *shape)
-    programs = workers + (0 if normed is None else cdiv(x.width, NORM_SPAN.value))
+    shape = (cdiv(span, 32), (MAXNREG_NARROW if a.units <= span else MAXNREG_WIDE)[rows - 1])
+    programs = persistent_programs(cdiv(a.rows, a_block) + cdiv(b_outputs, b_block), row_tiles, *shape)
+    with_norm = programs + (0 if normed is None else cdiv(x.width, NORM_SPAN.value))
     launch(
-        project_kernel, (programs * row_tiles,), a.words, a.table, b.words, b.table, x.gained, x.squares,
-        x.gained if normed is None else normed, out, out.stride(0), x.eps, len(out), row_tiles, workers,
+        project_kernel, (with_norm * row_tiles,), a.words, a.table, b.words, b.table, x.gained, x.squares,
+        x.gained if normed is None else normed, out, out.stride(0), x.eps, len(out), row_tiles, programs,
         A_DECODE=a.decode, A_OUTPUTS=a.rows, A_ROW_WORDS=a.row_words, A_BLOCK=a_block,
         B_DECODE=b.decode, B_OUTPUTS=b_outputs, B_ROW_WORDS=b.row_words, B_BLOCK=b_block,
         WIDTH=x.width, SPAN=span, SHARES=x.shares, SHARE_SPAN=pow2(x.shares), ROWS=rows, ROW_SPAN=pow2(rows),
@@ -172,7 +172,7 @@ def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor |
         project(matrices[2:], x, out[:, a.rows + b_outputs :])
 
 
-@triton.jit(do_not_specialize=["count", "row_tiles", "workers"])
+@triton.jit(do_not_specialize=["count", "row_tiles", "programs"])
 def project_into_stream_kernel(
     words: tl.tensor,
     table: tl.tensor,
@@ -185,7 +185,7 @@ def project_into_stream_kernel(
     squares: tl.tensor,
     count: tl.tensor,
     row_tiles: tl.tensor,
-    workers: tl.tensor,
+    programs: tl.tensor,
     DECODE: tl.constexpr,
     ROW_WORDS: tl.constexpr,
     UNITS: tl.constexpr,
@@ -202,7 +202,7 @@ def project_into_stream_kernel(
     pdl_wait(PDL)
     held = _hold_rows(operand, rows, UNITS, SPAN)
     while share * SHARE < WIDTH:
-        _fetch_block(words, share + workers, WIDTH, ROW_WORDS, SHARE, PDL)
+        _fetch_block(words, share + programs, WIDTH, ROW_WORDS, SHARE, PDL)
         channel = share * SHARE + tl.arange(0, SHARE)[:, None]
         at, inside = row * WIDTH + channel, channel < WIDTH
         gains = tl.load(gain + channel, mask=inside)
@@ -213,7 +213,7 @@ def project_into_stream_kernel(
             x += before
             tl.store(stream + at, x, mask=inside)
         publish(x, gains, gained, squares, row, share, WIDTH, SHARE)
-        share += workers
+        share += programs
 
 
 def project_into_stream(
@@ -221,11 +221,11 @@ def project_into_stream(
 ) -> None:
     """out = operand times the matrix, and stream = residual + out. Starts the norm of the stream, or else of `out`."""
     (row_tiles, rows), span = _row_tiles(len(out)), span_for(matrix.units)
-    shape = (cdiv(span, 32), AMPLE[rows - 1])
-    workers = workers_for(normed.shares, row_tiles, *shape)
+    shape = (cdiv(span, 32), MAXNREG_WIDE[rows - 1])
+    programs = persistent_programs(normed.shares, row_tiles, *shape)
     launch(
-        project_into_stream_kernel, (workers * row_tiles,), matrix.words, matrix.table, operand, out, residual,
-        stream, gain, normed.gained, normed.squares, len(out), row_tiles, workers,
+        project_into_stream_kernel, (programs * row_tiles,), matrix.words, matrix.table, operand, out, residual,
+        stream, gain, normed.gained, normed.squares, len(out), row_tiles, programs,
         DECODE=matrix.decode, ROW_WORDS=matrix.row_words, UNITS=matrix.units, SPAN=span,
         WIDTH=normed.width, SHARE=normed.share, ROWS=rows, ROW_SPAN=pow2(rows),
         **compile_options(*shape), moved=matrix.nbytes,

@@ -99,7 +99,7 @@ def _span_units(start: tl.tensor, UNITS: tl.constexpr, SPAN: tl.constexpr) -> tl
 
 @inline
 def hold(inputs: tl.tuple, UNITS: tl.constexpr, SPAN: tl.constexpr) -> tl.tuple:
-    """Operand rows for `row_products`. If one span covers them they are loaded now, once for all a worker's turns."""
+    """Operand rows for `row_products`. If one span covers them they are loaded now, once for every iteration."""
     return unit_inputs(inputs, _span_units(0, UNITS, SPAN), UNITS) if UNITS <= SPAN else inputs
 
 

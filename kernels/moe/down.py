@@ -10,7 +10,7 @@ from tapgate.kernels.moe.buffers import Activations
 from tapgate.kernels.moe.routing import Routing
 from tapgate.kernels.pointwise.deferred_norm import Normed, publish
 from tapgate.kernels.runtime.launch import cdiv, launch, pow2
-from tapgate.kernels.runtime.occupancy import workers_for
+from tapgate.kernels.runtime.occupancy import persistent_programs
 from tapgate.kernels.runtime.ptx import pdl_wait, prefetch, prefetch_each
 
 REGISTERS = 128
@@ -52,14 +52,14 @@ def experts_down_kernel(
     SHARE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A worker takes one share of one row in a turn.
+    """A persistent program takes one share of one row in each iteration.
 
     The row's experts are read side by side, as if they were one wide matrix. So are the shared expert's rows, which
     are too short to keep a program's threads busy one at a time.
     """
     SHARES: tl.constexpr = (WIDTH + SHARE - 1) // SHARE
-    share, workers, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    fetched = share + workers * row  # all rows read the same shared expert, so each fetches a part
+    share, programs, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    fetched = share + programs * row  # all rows read the same shared expert, so each fetches a part
     if fetched < WIDTH // SHARE:
         prefetch(shared_words + fetched * (SHARE * SHARED_ROW_WORDS), 4 * SHARE * SHARED_ROW_WORDS, PDL)
     pdl_wait(PDL)
@@ -77,9 +77,9 @@ def experts_down_kernel(
     while share < SHARES:
         first = experts + share * (SHARE * ROW_WORDS)
         if FETCH:  # noqa: SIM102
-            if share + workers < WIDTH // SHARE:
+            if share + programs < WIDTH // SHARE:
                 leading = (place % SPAN == 0)[None, :, None]
-                prefetch_each(first + workers * (SHARE * ROW_WORDS), 4 * SHARE * ROW_WORDS, leading, PDL)
+                prefetch_each(first + programs * (SHARE * ROW_WORDS), 4 * SHARE * ROW_WORDS, leading, PDL)
         channel = tl.minimum(share * SHARE + tl.arange(0, SHARE), WIDTH - 1)
         at = row * WIDTH + channel[:, None]
         before, gains = tl.load(residual + at), tl.load(gain + channel[:, None])
@@ -104,7 +104,7 @@ def experts_down_kernel(
         tl.store(out + at, total)
         tl.store(stream + at, before + total)
         publish(before + total, gains, gained, squares, row, share, WIDTH, SHARE)
-        share += workers
+        share += programs
 
 
 def experts_down(
@@ -123,9 +123,9 @@ def experts_down(
     """out = routed_sum + the gated shared expert, and stream = residual + out. Starts the stream's norm."""
     count, span = len(out), pow2(down.units)
     warps = min(cdiv(pow2(r.used) * span, 32), 16)
-    workers = workers_for(normed.shares, count, warps, REGISTERS)
+    programs = persistent_programs(normed.shares, count, warps, REGISTERS)
     launch(
-        experts_down_kernel, (workers, count), down.words, down.table, shared_down.words, shared_down.table,
+        experts_down_kernel, (programs, count), down.words, down.table, shared_down.words, shared_down.table,
         routed.operand, shared.operand, r.chosen, r.weights, r.shared_weight, r.scale,
         routed.down, shared.down, routed_sum, out, residual, stream, gain, normed.gained, normed.squares,
         DECODE=down.decode, ROW_WORDS=down.row_words, UNITS=down.units, SPAN=span,

@@ -11,14 +11,14 @@ from tapgate.kernels.moe.routing import Routing, ranked, route_rows
 from tapgate.kernels.pointwise.deferred_norm import Normed, load_squares, norm_factors
 from tapgate.kernels.pointwise.math import silu
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, launch, pow2
-from tapgate.kernels.runtime.occupancy import workers_for
+from tapgate.kernels.runtime.occupancy import persistent_programs
 from tapgate.kernels.runtime.ptx import pdl_wait, prefetch
 
-BLOCK = 4  # channels of an expert that a worker computes in a turn, on a GPU
+BLOCK = 4  # channels of an expert that a program computes in an iteration, on a GPU
 REGISTERS = 128
 
 
-@triton.jit(do_not_specialize=["count", "workers", "down_part"])
+@triton.jit(do_not_specialize=["count", "programs", "down_part"])
 def experts_up_kernel(
     gate_words: tl.tensor,
     gate_table: tl.tensor,
@@ -43,7 +43,7 @@ def experts_up_kernel(
     shared_swiglu: tl.tensor,
     shared_operand: tl.tensor,
     count: tl.tensor,
-    workers: tl.tensor,
+    programs: tl.tensor,
     down_part: tl.tensor,
     GATE_DECODE: tl.constexpr,
     GATE_ROW_WORDS: tl.constexpr,
@@ -68,8 +68,8 @@ def experts_up_kernel(
 ) -> None:
     """The first program of each row writes its routing and the shared expert's activation.
 
-    The others are the `workers` of each (row, rank) pair. Each finds its expert in the logits, which is quicker than
-    a launch that would tell it. As it ends, it prefetches `down_part` words for the next kernel.
+    The others are persistent, `programs` for each (row, rank) pair. Each finds its expert in the logits, which is
+    quicker than a launch that would tell it. As it ends, it prefetches `down_part` words for the next kernel.
     """
     BLOCKS: tl.constexpr = (INNER + BLOCK - 1) // BLOCK
     GATE_PART: tl.constexpr = BLOCK * GATE_ROW_WORDS
@@ -88,8 +88,8 @@ def experts_up_kernel(
         tl.store(shared_swiglu + program * SHARED + column, shared, mask=within)
         tl.store(shared_operand + program * SHARED + plane_order(column, SHARED), shared, mask=within)
     else:
-        pair, worker = (program - count) // workers, (program - count) % workers
-        row, block = pair // USED, worker
+        pair, first_block = (program - count) // programs, (program - count) % programs
+        row, block = pair // USED, first_block
         loaded = load_squares(squares, row, SHARES, SHARE_SPAN)
         x = hold((gained + row * WIDTH,), WIDTH // 32, SPAN)
         mine = ranked(logits + row * stride, pair % USED, EXPERTS, EXPERT_SPAN, WARPS).to(tl.int64)
@@ -100,9 +100,9 @@ def experts_up_kernel(
         factor = norm_factors((loaded,), eps, WIDTH)
         while block < BLOCKS:
             if FETCH:  # noqa: SIM102
-                if block + workers < BLOCKS:
-                    prefetch(gates_at + (block + workers) * GATE_PART, 4 * GATE_PART, PDL)
-                    prefetch(ups_at + (block + workers) * UP_PART, 4 * UP_PART, PDL)
+                if block + programs < BLOCKS:
+                    prefetch(gates_at + (block + programs) * GATE_PART, 4 * GATE_PART, PDL)
+                    prefetch(ups_at + (block + programs) * UP_PART, 4 * UP_PART, PDL)
             last = INNER - 1 - block * BLOCK if INNER % BLOCK else None
             gate_first, up_first = gates_at + block * GATE_PART, ups_at + block * UP_PART
             gates = row_products(gate_first, last, gate_table, x, GATE_DECODE, GATE_ROW_WORDS, BLOCK, WIDTH // 32, SPAN)
@@ -114,9 +114,9 @@ def experts_up_kernel(
             tl.store(up_out + pair * INNER + channel, up)
             tl.store(swiglu_out + pair * INNER + channel, hidden)
             tl.store(operand + pair * INNER + plane_order(channel, INNER), hidden)
-            block += workers
+            block += programs
         if down_part > 0:
-            prefetch(down_words + mine * DOWN_WORDS + worker * down_part, 4 * down_part, PDL)
+            prefetch(down_words + mine * DOWN_WORDS + first_block * down_part, 4 * down_part, PDL)
 
 
 def experts_up(
@@ -126,14 +126,14 @@ def experts_up(
     count, inner, span = len(r.logits), down.columns, span_for(gate.units)
     block, warps = (min(pow2(inner), 2**18 // span), 1) if INTERPRETED else (BLOCK, span // 32)
     fetch = down.words.device == x.gained.device and inner % block == 0  # weights on the host are not prefetched
-    workers = workers_for(cdiv(inner, block), count * r.used, warps, REGISTERS, others=count)
+    programs = persistent_programs(cdiv(inner, block), count * r.used, warps, REGISTERS, others=count)
     down_words = x.width * down.row_words
-    down_part = down_words // (4 * count * workers) * 4 if fetch else 0  # in all, the first turn of `experts_down`
+    down_part = down_words // (4 * count * programs) * 4 if fetch else 0  # in all, what `experts_down` reads first
     launch(
-        experts_up_kernel, (count * (1 + r.used * workers),), gate.words, gate.table,
+        experts_up_kernel, (count * (1 + r.used * programs),), gate.words, gate.table,
         up.words, up.table, down.words, x.gained, x.squares, x.eps, r.logits, r.logits.stride(0),
         r.probs, r.chosen, r.weights, r.shared_weight, routed.gate, routed.up, routed.swiglu, routed.operand,
-        shared.gate, shared.up, shared.swiglu, shared.operand, count, workers, down_part,
+        shared.gate, shared.up, shared.swiglu, shared.operand, count, programs, down_part,
         GATE_DECODE=gate.decode, GATE_ROW_WORDS=gate.row_words, UP_DECODE=up.decode, UP_ROW_WORDS=up.row_words,
         DOWN_WORDS=down_words, FETCH=fetch,
         EXPERTS=r.experts, EXPERT_SPAN=pow2(r.experts), USED=r.used, USED_SPAN=pow2(r.used), INNER=inner, BLOCK=block,

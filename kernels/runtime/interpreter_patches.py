@@ -5,6 +5,7 @@ versions where that has been tested; any other version runs as it is, more slowl
 """
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
@@ -14,6 +15,8 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
+
+from tapgate.kernels.runtime.launch import INTERPRETED
 
 TESTED = ((3, 6), (3, 9))  # first and last
 STOCK = "TAPGATE_STOCK_INTERPRETER"  # set to 1 to leave the interpreter alone
@@ -113,9 +116,11 @@ def _patch_language_once() -> None:
     interpreter._patch_lang = _remembered(keep_patched, lambda function: function.__module__)
 
 
+@functools.cache
 def patch_interpreter() -> None:
+    """Do so once, for the rest of the process. On a GPU there is nothing to patch."""
     version = tuple(int(part) for part in triton.__version__.split(".")[:2])
-    if not TESTED[0] <= version <= TESTED[1] or os.environ.get(STOCK) == "1":
+    if not INTERPRETED or not TESTED[0] <= version <= TESTED[1] or os.environ.get(STOCK) == "1":
         return
     _remember_block_types()
     _remember_tensor_shapes()

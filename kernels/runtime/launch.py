@@ -11,10 +11,6 @@ from typing import Any
 import triton
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0") == "1"
-if INTERPRETED:
-    from tapgate.kernels.runtime.interpreter_patches import patch_interpreter
-
-    patch_interpreter()
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -42,15 +38,16 @@ class Launch:
 
     @property
     def options(self) -> dict[str, Any]:
-        """A kernel with an `PDL` parameter may start before the one ahead of it ends, on GPUs that allow it.
+        """A kernel with a `PDL` parameter gets programmatic dependent launch, on GPUs that have it.
 
-        That suits short kernels alone: early programs crowd onto whichever multiprocessors come free first.
+        It then starts before the kernel ahead ends. That suits short kernels alone, because its programs
+        crowd onto whichever multiprocessors come free first.
         """
         options = {"enable_fp_fusion": True, **self.keywords}  # Triton's own default differs between versions
         if "PDL" not in self.kernel.arg_names:
             return options
-        early = capability() >= 90
-        return {**options, "PDL": early, "launch_pdl": early}
+        pdl = capability() >= 90
+        return {**options, "PDL": pdl, "launch_pdl": pdl}
 
     def run(self) -> None:
         self.kernel[self.grid](*self.args, **self.options)
@@ -94,6 +91,6 @@ def cdiv(n: int, d: int) -> int:
     return -(-n // d)
 
 
-def roomy() -> bool:
+def has_large_smem() -> bool:
     """Whether the largest tiles fit: a program has 227 KiB of shared memory on sm_90, and as little as 99 elsewhere."""
     return capability() in (0, 90)

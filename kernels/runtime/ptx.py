@@ -17,6 +17,9 @@ _MOVE_BYTE = tl.constexpr(
     )
 )
 _TINY_BYTE = tl.constexpr(tuple(f"prmt.b32 $0, $1, 0, 0x4{byte}44;" for byte in range(4)))
+_PREFETCH = "{ .reg .pred go; TEST @go cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }"
+_PREFETCH_IN_THREAD_0 = tl.constexpr(_PREFETCH.replace("TEST", ".reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 go, t, 0;"))
+_PREFETCH_IF_WANTED = tl.constexpr(_PREFETCH.replace("TEST", "setp.ne.u32 go, $3, 0;"))
 
 
 @inline
@@ -28,33 +31,23 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 
 @inline
+def _bulk_prefetch(starts: tl.tensor, nbytes: tl.tensor, wanted: tl.tensor, PTX: tl.constexpr) -> None:
+    operands = [starts.to(tl.int64), nbytes + tl.zeros((), tl.int32), wanted.to(tl.int32)]
+    tl.inline_asm_elementwise(PTX, "=r,l,r,r", operands, dtype=tl.int32, is_pure=False, pack=1)
+
+
+@inline
 def prefetch(start: tl.tensor, nbytes: tl.tensor, PDL: tl.constexpr) -> None:
     """Ask for `nbytes` from `start` to be brought into L2. Both are multiples of 16."""
     if PDL:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
-            " @first cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-            "=r,l,r",
-            [start.to(tl.int64), nbytes + tl.zeros((), tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        _bulk_prefetch(start, nbytes, tl.zeros((), tl.int32), _PREFETCH_IN_THREAD_0)
 
 
 @inline
 def prefetch_each(starts: tl.tensor, nbytes: tl.tensor, wanted: tl.tensor, PDL: tl.constexpr) -> None:
     """As `prefetch`, from each of `starts` that is `wanted`."""
     if PDL:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred wanted; setp.ne.u32 wanted, $3, 0;"
-            " @wanted cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-            "=r,l,r,r",
-            [starts.to(tl.int64), nbytes + tl.zeros((), tl.int32), wanted.to(tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        _bulk_prefetch(starts, nbytes, wanted, _PREFETCH_IF_WANTED)
 
 
 @inline

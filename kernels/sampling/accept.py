@@ -12,7 +12,7 @@ from tapgate.kernels.runtime.ptx import pdl_wait
 from tapgate.kernels.sampling.top_k import INTEGERS, WINDOW, Tables
 
 
-@triton.jit(do_not_specialize=["entries", "drafted", "link", "span"])
+@triton.jit(do_not_specialize=["entries", "drafted", "draft_step", "span"])
 def feed_kernel(
     starts: tl.tensor,
     slots: tl.tensor,
@@ -24,24 +24,24 @@ def feed_kernel(
     picked: tl.tensor,
     entries: tl.tensor,
     drafted: tl.tensor,
-    link: tl.tensor,
+    draft_step: tl.tensor,
     span: tl.tensor,
     ENTRIES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
     entry = tl.arange(0, ENTRIES)
-    live = entry < tl.where(link == 0, entries, drafted)
+    live = entry < tl.where(draft_step == 0, entries, drafted)
     start = tl.load(starts + entry, live, other=0)
     slot = tl.load(slots + start)
-    at = slot * span + tl.load(lengths + slot) + link
-    if link == 0:
+    at = slot * span + tl.load(lengths + slot) + draft_step
+    if draft_step == 0:
         token = tl.load(history + at, live, other=0)
     else:
         scripted = tl.load(script + at, live, other=0)
         token = tl.where(scripted >= 0, scripted, tl.load(picked + entry, live, other=0))
         tl.store(history + at, token, live)
-    tl.store(tokens + start + link, token, live)
+    tl.store(tokens + start + draft_step, token, live)
     tl.store(chain + entry, token, entry < drafted)
 
 
@@ -55,13 +55,13 @@ def feed(
     *,
     entries: int,
     drafted: int,
-    link: int,
+    draft_step: int,
 ) -> None:
-    """Give row `link` of each entry its token: the slot's last one for row 0, and after that the one just proposed."""
+    """Give row `draft_step` of each entry its token: the slot's last for row 0, and then the one just proposed."""
     assert script.shape == tables.history.shape
     launch(
         feed_kernel, (1,), starts, slots, tokens, chain, tables.lengths, tables.history, script, tables.picked,
-        entries, drafted, link, script.shape[1], ENTRIES=max(pow2(len(script)), 32), num_warps=1,
+        entries, drafted, draft_step, script.shape[1], ENTRIES=max(pow2(len(script)), 32), num_warps=1,
     )  # fmt: skip
 
 

@@ -100,7 +100,7 @@ def pick_wide_kernel(
         cut = _raise_cut(start, best, cut, wide & (top_p < 1), top_p, True, VOCAB, CHUNK)
 
         state = noise_state(tl.load(integers + slot * INTEGERS + SEED), tl.load(positions + row))[:, None]
-        coldness, least = tl.load(setting + INV_TEMPERATURE)[:, None], tl.load(setting + LOG_MIN_P)[:, None]
+        inv_temperature, least = tl.load(setting + INV_TEMPERATURE)[:, None], tl.load(setting + LOG_MIN_P)[:, None]
         winner = tl.full((ROWS, CHUNK), BOTTOM, tl.int64)
         survivors = tl.zeros((ROWS, CHUNK), tl.int32)
         for first in range(0, VOCAB, CHUNK):
@@ -108,7 +108,7 @@ def pick_wide_kernel(
             x = tl.load(start + token, token < VOCAB, other=0.0)
             gap = x - top[:, None]
             passed = (make_key(x, token) >= cut[:, None]) & (gap >= least) & (token < VOCAB)
-            race = make_key(gap * coldness + gumbel(state, token), token)
+            race = make_key(gap * inv_temperature + gumbel(state, token), token)
             winner = tl.where(passed, tl.maximum(winner, race), winner)
             survivors += passed.to(tl.int32)
         tl.store(picked + row, key_token(tl.max(winner, 1)), wide)

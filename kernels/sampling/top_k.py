@@ -1,7 +1,7 @@
 """From logits to one token a row: penalties, then top-k, top-p and min-p, then a draw at the temperature.
 
 `score` applies the penalties with many programs a row, and leaves each block's best key. `pick` takes the top k
-from those, one block reload each. Rows whose top-k is off or above `LIST` go on to `sampling_wide`.
+from those, one block reload each. Rows whose top-k is off or above `LIST` go on to `full_vocab.pick_wide`.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ TOP_K, WINDOW, SEED, INTEGERS = map(tl.constexpr, range(4))
 class Tables:
     """The sampler's memory. Settings live here too, so one graph serves any of them."""
 
-    reals: Tensor  # [slots, REALS]; coldness is 1 / temperature
+    reals: Tensor  # [slots, REALS]
     integers: Tensor  # [slots, INTEGERS]; top-k is 1 when greedy, and the window is 0 without penalties
     lengths: Tensor  # [slots]: committed rows
     history: Tensor  # [slots, positions]: committed tokens, then those of the pass under way

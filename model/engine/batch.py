@@ -1,4 +1,4 @@
-"""The rows of a pass, in fixed buffers, so that one graph serves any slots at any positions."""
+"""The rows of a pass, in fixed buffers, so that one CUDA graph serves any slots at any positions."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -9,7 +9,7 @@ from torch import Tensor
 from tapgate.kernels.batch import Batch
 
 
-class Rows:
+class BatchBuffers:
     """`arrange` sets the layout from the host. The caller writes `tokens`; a pass writes `positions`."""
 
     def __init__(self, buffers: Mapping[str, Tensor], name: str) -> None:
@@ -42,7 +42,7 @@ class Rows:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """All that a graph of this pass depends on: the numbers of rows and of slots."""
+        """All that a CUDA graph of this pass depends on: the numbers of rows and of slots."""
         return self.count, len(self.layout)
 
     @property

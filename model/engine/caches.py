@@ -29,3 +29,18 @@ class Caches:
             pairs[spec.layers] = buffers["draft.kv"]
         self.keys = {index: pair[0] for index, pair in pairs.items()}  # [slots, kv heads, positions, dim]
         self.values = {index: pair[1] for index, pair in pairs.items()}
+
+    def state_at(self, slot: int, position: int) -> dict[int, Tensor]:
+        """Views of each delta layer's state after `position`. A ring holds the last depth + 1 positions."""
+        return {layer: ring[slot, position % ring.shape[1]] for layer, ring in self.state.items()}
+
+    def conv_at(self, slot: int, position: int) -> dict[int, Tensor]:
+        """Views of each delta layer's conv input at `position`."""
+        return {layer: ring[slot, position % ring.shape[1]] for layer, ring in self.conv.items()}
+
+    def fill(self, slot: int, value: float) -> None:
+        """Overwrite all that a slot remembers, but for its length."""
+        for by_layer in (self.state, self.conv, self.keys, self.values):
+            for tensor in by_layer.values():
+                tensor[slot].fill_(value)
+        self.carry[slot].fill_(value)

@@ -65,14 +65,14 @@ def make_draft(part: Mapping[str, Any], block: Block) -> Draft:
     return Draft(make_ends(part), part["embedding_gain"], part["hidden_gain"], part["fuse"][0], block)
 
 
-def make_block(spec: Spec, index: int, part: Mapping[str, Any], caches: Caches, turns: Tensor) -> Block:
+def make_block(spec: Spec, index: int, part: Mapping[str, Any], caches: Caches, inv_freq_cycles: Tensor) -> Block:
     mixer: DeltaLayer | AttentionLayer
     if is_recurrent(spec, index):
         state = (caches.state[index], caches.conv[index])
         mixer = DeltaLayer(part["conv"], part["dt"], part["a"], part["gain"], spec.eps, *state)
     else:
         cache = (caches.keys[index], caches.values[index])
-        rotation = (turns, rope.magnitude(spec))
+        rotation = (inv_freq_cycles, rope.magnitude(spec))
         mixer = AttentionLayer(part["q_gain"], part["k_gain"], spec.eps, *rotation, spec.attention_scale, *cache)
     return Block(
         index=index,

@@ -26,12 +26,12 @@ def _slices(raw: np.ndarray, nbytes: int) -> Iterator[Tensor]:
         for start in range(0, len(matrix), rows):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-                piece = torch.from_numpy(matrix[start : start + rows])
-            yield piece
+                run = torch.from_numpy(matrix[start : start + rows])
+            yield run
 
 
 class Loader:
-    """Repacks on the device, a slice at a time, within `spare` bytes: the room that the working buffers take later."""
+    """Repacks on the device, a slice at a time, within `spare` bytes: what the working buffers take later."""
 
     def __init__(self, model: ModelFile, buffers: Mapping[str, Tensor], device: Device, spare: int) -> None:
         self.model, self.buffers, self.device = model, buffers, device
@@ -45,7 +45,7 @@ class Loader:
         return {**stacks, **{role: self._vector(name) for role, name in part.vectors.items()}}
 
     def _vector(self, name: str) -> Tensor:
-        """The conv's weights, the only ones here with two axes, are turned so that a tap's channels are contiguous."""
+        """The conv's weights, the only ones here with two axes, are transposed so that channels are contiguous."""
         kind = gguf.GGMLQuantizationType[self.model.tensors[name].type]
         values = torch.from_numpy(gguf.quants.dequantize(np.array(self.model.raw(name)), kind).T.copy())
         return self.buffers[name].view(values.shape).copy_(values)

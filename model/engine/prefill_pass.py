@@ -3,21 +3,21 @@
 import torch
 from torch import Tensor
 
-from tapgate.kernels.attention import prefill as attention_prefill
+from tapgate.kernels.attention.prefill import attention_prefill
 from tapgate.kernels.attention.rope_and_cache import AttentionLayer
-from tapgate.kernels.deltanet import prefill as delta_prefill
 from tapgate.kernels.deltanet.common import DeltaLayer
+from tapgate.kernels.deltanet.prefill import delta_prefill
 from tapgate.kernels.formats.packed import Packed
-from tapgate.kernels.linear import gemm as matmul
-from tapgate.kernels.linear import gemv as matvec
+from tapgate.kernels.linear import gemv
+from tapgate.kernels.linear.gemm import matmul
 from tapgate.kernels.linear.operand import Operand
 from tapgate.kernels.moe import routing
+from tapgate.kernels.moe.mix import mix_experts
 from tapgate.kernels.moe.routing import Groups
-from tapgate.kernels.pointwise import deferred_norm as stream
-from tapgate.kernels.pointwise import norms as rowwise
+from tapgate.kernels.pointwise import deferred_norm, gating, norms
 from tapgate.kernels.pointwise.deferred_norm import Normed
+from tapgate.model.engine.forward import Norm, Pass
 from tapgate.model.engine.layers import Experts, Stack
-from tapgate.model.engine.passes import Norm, Pass
 from tapgate.model.engine.scratch import shaped
 
 
@@ -33,51 +33,51 @@ class PrefillPass(Pass):
 
     def _norm(self, x: Tensor, norm: Norm, addend: Tensor | None = None, total: Tensor | None = None) -> None:
         self._last = norm
-        rowwise.norm(x, norm.gain, self.spec.eps, norm.out, self._input, addend, total)
+        norms.norm(x, norm.gain, self.spec.eps, norm.out, self._input, addend, total)
 
     def enter(self, norm: Norm) -> None:
         self._norm(self.s.stream, norm)
 
     def project(self, stack: Stack, out: Tensor, tapped: bool) -> None:
         for matrix in stack:
-            matmul.matmul(matrix, self._input, out[:, : matrix.rows])
+            matmul(matrix, self._input, out[:, : matrix.rows])
             out = out[:, matrix.rows :]
 
     def operand(self, columns: int) -> Operand:
         return self._half("operand", self.s.count, columns)
 
     def into_stream(self, matrix: Packed, out: Tensor, residual: Tensor | None, stream: Tensor, norm: Norm) -> None:
-        matmul.matmul(matrix, self.operand(matrix.columns), out)
+        matmul(matrix, self.operand(matrix.columns), out)
         self._norm(out, norm, residual, stream)
 
     def delta(self, layer: DeltaLayer) -> None:
         rows = self.s.delta
-        delta_prefill.delta_prefill(layer, self.batch, rows)
-        rowwise.gated_norm(rows.output, layer.gain, layer.eps, self.s.z, rows.gated, self.operand(rows.gated.shape[1]))
+        delta_prefill(layer, self.batch, rows)
+        gating.gated_norm(rows.output, layer.gain, layer.eps, self.s.z, rows.gated, self.operand(rows.gated.shape[1]))
 
     def attend(self, layer: AttentionLayer) -> None:
         rows = self.s.attention
-        attention_prefill.attention_prefill(layer, self.batch, rows)
-        rowwise.gate_heads(rows.output, rows.q_and_gate, layer.dim, rows.gated, self.operand(rows.gated.shape[1]))
+        attention_prefill(layer, self.batch, rows)
+        gating.gate_heads(rows.output, rows.q_and_gate, layer.dim, rows.gated, self.operand(rows.gated.shape[1]))
 
     def experts(self, routed: Experts, shared_down: Packed, after: Norm) -> None:
         s, shared = self.s, self.operand(self.spec.ffn_width)
-        rowwise.swiglu(s.ffn.gate, s.ffn.up, s.ffn.swiglu, shared)
-        matmul.matmul(shared_down, shared, s.ffn.down)
+        gating.swiglu(s.ffn.gate, s.ffn.up, s.ffn.swiglu, shared)
+        matmul(shared_down, shared, s.ffn.down)
 
         groups, inner = Groups(s.buffers["pairs"], s.buffers["group_sizes"]), self._half("operand", *s.routed.up.shape)
         routing.route(s.routing)
         routing.group(s.routing.chosen, groups)
-        matmul.matmul(routed.gate, self._input, s.routed.gate, groups)
-        matmul.matmul(routed.up, self._input, s.routed.up, groups)
-        rowwise.swiglu(s.routed.gate, s.routed.up, s.routed.swiglu, inner)
-        matmul.matmul(routed.down, inner, s.routed.down, groups)
-        rowwise.mix_experts(s.routed.down, s.ffn.down, s.routing, s.routed_sum, s.ffn_out)
+        matmul(routed.gate, self._input, s.routed.gate, groups)
+        matmul(routed.up, self._input, s.routed.up, groups)
+        gating.swiglu(s.routed.gate, s.routed.up, s.routed.swiglu, inner)
+        matmul(routed.down, inner, s.routed.down, groups)
+        mix_experts(s.routed.down, s.ffn.down, s.routing, s.routed_sum, s.ffn_out)
         self._norm(s.ffn_out, after, s.middle, s.stream)
 
     def head(self, head: Packed, logits: Tensor) -> Tensor:
         """Only the last row's logits are needed, and the decode kernel is the quick way to one row."""
         normed = Normed(self.s.buffers["input"], self.s.buffers["squares"], self.spec.eps)
-        stream.enter(self.s.stream[-1:], self._last.gain, normed)
-        matvec.project((head,), normed, logits[:1])
+        deferred_norm.enter(self.s.stream[-1:], self._last.gain, normed)
+        gemv.project((head,), normed, logits[:1])
         return logits[:1]

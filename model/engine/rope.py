@@ -6,18 +6,18 @@ from tapgate.model.spec import Spec, Yarn
 
 
 def _share_kept(spec: Spec, yarn: Yarn, pair: int) -> float:
-    """How much of its own frequency a pair keeps: all if it turns often in the original context, none if seldom."""
+    """How much of its own frequency a pair keeps: all with many cycles in the original context, none with few."""
 
-    def pair_that_turns(times: float) -> float:
-        return spec.rope_dims * math.log(yarn.original_context / (times * math.tau)) / (2 * math.log(spec.rope_base))
+    def pair_with_cycles(cycles: float) -> float:
+        return spec.rope_dims * math.log(yarn.original_context / (cycles * math.tau)) / (2 * math.log(spec.rope_base))
 
-    first = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
-    last = min(math.ceil(pair_that_turns(yarn.beta_slow)), spec.rope_dims - 1)
+    first = max(math.floor(pair_with_cycles(yarn.beta_fast)), 0)
+    last = min(math.ceil(pair_with_cycles(yarn.beta_slow)), spec.rope_dims - 1)
     return 1 - min(max((pair - first) / max(last - first, 1e-3), 0), 1)
 
 
-def turns(spec: Spec) -> list[float]:
-    """Each pair's rotation for one position, in whole turns."""
+def inv_freq_cycles(spec: Spec) -> list[float]:
+    """Each pair's rotation for one position, in cycles."""
     result = []
     for pair in range(spec.rope_dims // 2):
         scaling = 1 / spec.rope_linear_factor

@@ -7,14 +7,14 @@ from tapgate.model.spec import Spec
 
 
 @dataclass(frozen=True)
-class Boundaries:
+class TileEdges:
     decode_rows: int  # a decode pass with more rows takes several tiles
     prefill_rows: int  # a chunk with more rows takes several tiles in every kernel
     expert_rows: int  # an expert with more of a chunk's rows takes several tiles
     positions: tuple[int, ...]  # where attention takes a second split, and where a split takes a second read
 
 
-def boundaries(spec: Spec) -> Boundaries:
+def tile_edges(spec: Spec) -> TileEdges:
     grouped = tiles.GROUP_PAIRS // spec.experts_used if spec.experts else 0
     prefill = max(tiles.MATMUL_ROWS, tiles.ROWWISE_ROWS, tiles.QUERY_ROWS, tiles.KEY_ROWS, grouped)
-    return Boundaries(tiles.DECODE_ROWS, prefill, tiles.EXPERT_ROWS, (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS))
+    return TileEdges(tiles.DECODE_ROWS, prefill, tiles.EXPERT_ROWS, (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS))

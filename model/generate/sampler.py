@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tapgate.kernels.sampling import top_k as kernels
 from tapgate.kernels.sampling.full_vocab import pick_wide
+from tapgate.kernels.sampling.top_k import LIST, Tables, pick, score
 from tapgate.model.generate.sampling_params import Sampling
 from tapgate.model.memory.scratch_plan import BLOCK
 
-COLDEST = 1e6  # 1 / temperature is held to this, so that it cannot overflow a score
+MAX_INV_TEMPERATURE = 1e6  # so that 1 / temperature cannot overflow a score
 
 
 class Sampler:
@@ -19,7 +19,7 @@ class Sampler:
 
     def __init__(self, buffers: Mapping[str, Tensor], lengths: Tensor) -> None:
         own = {name.removeprefix("sampling."): buffers[name] for name in buffers if name.startswith("sampling.")}
-        self.tables = kernels.Tables(lengths=lengths, **own)
+        self.tables = Tables(lengths=lengths, **own)
         self.wide_slots: set[int] = set()  # those whose top-k is off or long; their passes launch one kernel more
 
     def configure(self, slot: int, sampling: Sampling, tokens: Sequence[int]) -> None:
@@ -30,7 +30,7 @@ class Sampler:
         window = min(sampling.repeat_last_n, span) if sampling.repeat_last_n >= 0 else span
         window *= sampling.penalises
         reals = (
-            1 / max(sampling.temperature, 1 / COLDEST),
+            1 / max(sampling.temperature, 1 / MAX_INV_TEMPERATURE),
             sampling.top_p,
             math.log(sampling.min_p) if sampling.min_p else -math.inf,
             sampling.repeat_penalty,
@@ -44,12 +44,12 @@ class Sampler:
         if window:
             tables.counts[slot].copy_(torch.bincount(history[-window:], minlength=vocab).int())
         self.wide_slots.discard(slot)
-        if top_k > kernels.LIST.value:
+        if top_k > LIST.value:
             self.wide_slots.add(slot)
 
     def draw(self, logits: Tensor, slots: Tensor, positions: Tensor, wide: bool) -> None:
         """Fill `tables.picked`, a token for each row. `wide` must be set if any of `slots` is in `wide_slots`."""
-        kernels.score(self.tables, logits, slots, positions, BLOCK)
-        kernels.pick(self.tables, len(logits), slots, positions, BLOCK)
+        score(self.tables, logits, slots, positions, BLOCK)
+        pick(self.tables, len(logits), slots, positions, BLOCK)
         if wide:
             pick_wide(self.tables, len(logits), slots, positions)

@@ -49,13 +49,13 @@ class Generation:
     def accepted(self) -> int:
         return sum(self.accepted_by_depth)
 
-    def record(self, outcome: Completion) -> None:
+    def record(self, completion: Completion) -> None:
         """Take in a pass. A proposal that the token limit would have cut off anyway does not count as drafted."""
-        for depth in range(min(len(outcome.proposals), self.end - self.position - 1)):
+        for depth in range(min(len(completion.proposals), self.end - self.position - 1)):
             self.drafted_by_depth[depth] += 1
-            self.accepted_by_depth[depth] += depth + 1 < len(outcome.tokens)
+            self.accepted_by_depth[depth] += depth + 1 < len(completion.tokens)
         self.passes += 1
-        self.extend(outcome.tokens)
+        self.extend(completion.tokens)
 
     def extend(self, tokens: list[int]) -> None:
         self.tokens += tokens

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tapgate.kernels.sampling import accept as sampling_accept
+from tapgate.kernels.sampling.accept import accept, feed
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
 from tapgate.model.generate.sampler import Sampler
@@ -48,13 +48,13 @@ class _Mailbox:
     """Host memory that the accept kernel writes directly, so the readback needs no copy."""
 
     def __init__(self, slots: int, depth: int, device: torch.device) -> None:
-        self._card = device if device.type == "cuda" else None
-        self.tensor = torch.zeros((slots, 2 + depth), dtype=torch.int32, pin_memory=self._card is not None)
+        self._gpu = device if device.type == "cuda" else None
+        self.tensor = torch.zeros((slots, 2 + depth), dtype=torch.int32, pin_memory=self._gpu is not None)
         self._lines = self.tensor.numpy()
 
     def read(self) -> list[list[int]]:
-        if self._card is not None:
-            torch.cuda.synchronize(self._card)
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
         return self._lines.tolist()
 
 
@@ -135,26 +135,26 @@ class Decoder:
             if self.is_free(slot):
                 raise BadInput(f"slot {slot} has no text under way")
             if kind is DRAFTED and not self.can_draft(slot, depth):
-                raise BadInput(f"slot {slot} has no room for a drafted pass of depth {depth}")
+                raise BadInput(f"slot {slot} has too little context left for a drafted pass of depth {depth}")
         return self._collect(self._launch(kinds, depth))
 
     def run(self, depth: int | None = None) -> Iterator[list[Completion]]:
-        """Take every text to its end, drafting wherever there is room.
+        """Take every text to its end, drafting wherever the context allows.
 
         The next pass runs on the GPU while the caller handles this one. The caller may `start` a finished slot anew.
         """
         depth = self._depth(depth)
-        outcomes: list[Completion] = []
+        completions: list[Completion] = []
         while True:
             live = (slot for slot, text in self.generations.items() if not text.finish)
             queued = self._launch({slot: self.kind_for(slot, depth) for slot in live}, depth)
-            if not (queued or outcomes):
+            if not (queued or completions):
                 return
             try:
-                if outcomes:
-                    yield outcomes
+                if completions:
+                    yield completions
             finally:
-                outcomes = self._collect(queued)
+                completions = self._collect(queued)
 
     def warm_up(self, sampling: Sampling, slots: int) -> None:
         """Compile and capture the passes that `run` makes with up to `slots` texts, so that timing leaves that out."""
@@ -172,15 +172,15 @@ class Decoder:
         self.sampler.draw(logits, self._opening[0], self._opening[1], slot in self.sampler.wide_slots)
         return logits
 
-    def feed(self, shape: Shape, link: int) -> None:
+    def feed(self, shape: Shape, draft_step: int) -> None:
         rows = self.engine.rows
-        sampling_accept.feed(
+        feed(
             self.sampler.tables, self.scripts, rows.starts, rows.slots, rows.tokens, self.engine.chain.tokens,
-            entries=shape.entries, drafted=shape.drafted, link=link,
+            entries=shape.entries, drafted=shape.drafted, draft_step=draft_step,
         )  # fmt: skip
 
-    def propose(self, shape: Shape, link: int) -> Tensor:
-        logits = self.engine.propose(link)
+    def propose(self, shape: Shape, draft_step: int) -> Tensor:
+        logits = self.engine.propose(draft_step)
         self.sampler.draw(logits, self.engine.chain.slots, self.engine.chain.positions, shape.wide)
         return logits
 
@@ -191,7 +191,7 @@ class Decoder:
 
     def accept(self, shape: Shape) -> None:
         rows = self.engine.rows
-        sampling_accept.accept(
+        accept(
             self.sampler.tables, rows.starts, rows.slots, rows.tokens,
             entries=shape.entries, ends=self.ends, stops=self.stops, keeps=self.keeps, report=self._mailbox.tensor,
         )  # fmt: skip
@@ -199,14 +199,14 @@ class Decoder:
     def commit(self, shape: Shape) -> None:
         """Rewrite the draft's rows from the trunk's hidden rows, in a plain pass too, and move each slot on."""
         if self.engine.draft:
-            self.engine.walk(store_only=True)
+            self.engine.draft_forward(fill_kv=True)
         self.engine.commit(self.keeps[: shape.entries])
 
     def _cycle(self, shape: Shape) -> None:
         self.feed(shape, 0)
-        for link in range(shape.depth):
-            self.propose(shape, link)
-            self.feed(shape, link + 1)
+        for draft_step in range(shape.depth):
+            self.propose(shape, draft_step)
+            self.feed(shape, draft_step + 1)
         self.verify(shape)
         self.accept(shape)
         self.commit(shape)
@@ -231,13 +231,13 @@ class Decoder:
         return entries
 
     def _collect(self, entries: list[tuple[int, int]]) -> list[Completion]:
-        outcomes = []
+        completions = []
         for (slot, rows), (keep, last, *proposals) in zip(entries, self._mailbox.read(), strict=False):
             if not keep:
                 raise NotFinite(slot, self.generations.pop(slot).position)
-            outcomes.append(Completion(slot, [*proposals[: keep - 1], last], proposals[: rows - 1]))
-            self.generations[slot].record(outcomes[-1])
-        return outcomes
+            completions.append(Completion(slot, [*proposals[: keep - 1], last], proposals[: rows - 1]))
+            self.generations[slot].record(completions[-1])
+        return completions
 
 
 def _write(target: Tensor, values: Sequence[int]) -> None:

@@ -1,1 +1,1 @@
-"""Recording our engine's buffers as taps."""
+"""CopyingProbe our engine's buffers as taps."""

@@ -11,11 +11,14 @@ from tapgate.model.engine.engine import UNTAPPED, Engine
 from tapgate.model.spec import Spec
 from tapgate.model.taps.points import Probe, tap_name
 
-Path = Literal["decode", "graph", "prefill"]
+KernelPath = Literal["decode", "graph", "prefill"]
 Taps = dict[str, Tensor]
 
+INCOMING = ("state_predelta", "conv_states")  # a delta layer's state and conv window before a step
+OUTGOING = ("new_state", "conv_state_last")  # and after it
 
-class Recording(Probe):
+
+class CopyingProbe(Probe):
     """Copies taps into buffers of its own. They are made on the first run, so a graph can fill them again."""
 
     device = "cpu"  # where the buffers are; a graph's must be on the GPU
@@ -51,14 +54,14 @@ class Tapper:
     def __init__(self, engine: Engine, layers: Collection[int] | None = None) -> None:
         self.engine, self.layers = engine, layers
         self._graphs = Graphs(engine.device)
-        self._replayed: dict[Hashable, Recording] = {}
+        self._replayed: dict[Hashable, CopyingProbe] = {}
         self._prefilled = False
 
     def trunk(
         self,
         slot: int,
         tokens: Sequence[int],
-        path: Path = "decode",
+        path: KernelPath = "decode",
         inputs: Mapping[int, Tensor] | None = None,
         tapped: bool = True,
         names: Collection[str] | None = None,
@@ -69,23 +72,23 @@ class Tapper:
         e.rows.arrange([(slot, len(tokens))])
         e.rows.write(tokens)
         start = int(e.caches.lengths[slot])
-        states = self._recording(names)
+        states = self._probe(names)
         if tapped:
-            self._record_states(states, slot, start, "state_predelta", "conv_states")
-        consumed = [ring[slot, (start - 1) % ring.shape[1]] for ring in e.caches.state.values()]
+            self._record_states(states, slot, start, INCOMING)
+        consumed = list(e.caches.state_at(slot, start - 1).values())
         taps = self._run(
             ("trunk", len(tokens)), lambda probe: e.forward(prefill=self._prefilled, probe=probe),
             path, tapped, names, inputs, consumed,
         )  # fmt: skip
         if not tapped:
             return self._outputs("", len(tokens), self._prefilled)
-        self._record_states(states, slot, start + len(tokens), "new_state", "conv_state_last")
+        self._record_states(states, slot, start + len(tokens), OUTGOING)
         return taps | states.taps
 
-    def walk(
+    def draft(
         self,
-        path: Path = "decode",
-        store_only: bool = False,
+        path: KernelPath = "decode",
+        fill_kv: bool = False,
         hidden: Tensor | None = None,
         tapped: bool = True,
         names: Collection[str] | None = None,
@@ -93,23 +96,33 @@ class Tapper:
         """The draft over the last trunk step's rows. `hidden` replaces the rows that it is fed."""
         e, fed = self.engine, self._fed(hidden, path)
         taps = self._run(
-            ("walk", e.rows.count, store_only),
-            lambda probe: e.walk(store_only, prefill=path == "prefill", probe=probe, fed=fed),
+            ("draft", e.rows.count, fill_kv),
+            lambda probe: e.draft_forward(fill_kv, prefill=path == "prefill", probe=probe, fed=fed),
             path, tapped, names,
         )  # fmt: skip
-        return taps if tapped or store_only else self._outputs("draft.", e.rows.count, path == "prefill")
+        return taps if tapped or fill_kv else self._outputs("draft.", e.rows.count, path == "prefill")
 
     def propose(
-        self, slot: int, token: int, link: int, path: Path = "decode", hidden: Tensor | None = None, tapped: bool = True
+        self,
+        slot: int,
+        token: int,
+        draft_step: int,
+        path: KernelPath = "decode",
+        hidden: Tensor | None = None,
+        tapped: bool = True,
     ) -> Taps:
-        """Step `link` of a chain of drafts."""
+        """One step of a chain of drafts."""
         e, fed = self.engine, self._fed(hidden, path)
-        e.check_tokens(slot, [token] * (link + 1))
+        e.check_tokens(slot, [token] * (draft_step + 1))
         e.chain.arrange([(slot, 1)])
         e.chain.write([token])
         consumed = [e.buffers["draft.hidden"][:1]]
         taps = self._run(
-            ("propose", link), lambda probe: e.propose(link, probe=probe, fed=fed), path, tapped, consumed=consumed
+            ("propose", draft_step),
+            lambda probe: e.propose(draft_step, probe=probe, fed=fed),
+            path,
+            tapped,
+            consumed=consumed,
         )
         return taps if tapped else self._outputs("draft.", 1, False)
 
@@ -122,13 +135,24 @@ class Tapper:
             )
         self.engine.commit(torch.tensor([keep], dtype=torch.int32, device=self.engine.device.name))
 
-    def load_state(self, slot: int, layer: int, state: Tensor, conv: Tensor) -> None:
-        """Replace a slot's committed recurrent state [heads, v, k] and conv window [taps - 1, channels]."""
+    def states(self, slot: int, length: int) -> dict[int, tuple[Tensor, Tensor]]:
+        """Each delta layer's state and conv window as a step at `length` reads them: zeros before position 0."""
         caches = self.engine.caches
-        length, states, history = int(caches.lengths[slot]), caches.state[layer][slot], caches.conv[layer][slot]
-        states[(length - 1) % len(states)].copy_(state.reshape(states.shape[1:]).transpose(1, 2))
-        for back, row in enumerate(conv.reshape(-1, history.shape[1]).flip(0), start=1):
-            history[(length - back) % len(history)].copy_(row)
+        window = {at: caches.conv_at(slot, at) for at in range(length - self.engine.spec.conv_width + 1, length)}
+        found = {}
+        for layer, state in caches.state_at(slot, length - 1).items():
+            rows = [row[layer] if at >= 0 else torch.zeros_like(row[layer]) for at, row in window.items()]
+            found[layer] = state.transpose(1, 2) if length else torch.zeros_like(state), torch.stack(rows)
+        return found
+
+    def load_state(self, slot: int, layer: int, state: Tensor, conv: Tensor) -> None:
+        """Replace a slot's committed recurrent state [heads, v, k] and conv window [conv width - 1, channels]."""
+        caches = self.engine.caches
+        length = int(caches.lengths[slot])
+        committed = caches.state_at(slot, length - 1)[layer]
+        committed.copy_(state.reshape(committed.shape).transpose(1, 2))
+        for back, row in enumerate(conv.reshape(-1, self.engine.spec.conv_channels).flip(0), start=1):
+            caches.conv_at(slot, length - back)[layer].copy_(row)
 
     def load_kv(self, slot: int, layer: int, position: int, k: Tensor, v: Tensor) -> None:
         """Replace cache rows from `position` on."""
@@ -136,10 +160,10 @@ class Tapper:
             by_head = rows.reshape(len(rows), cache.shape[1], -1).transpose(0, 1)
             cache[slot, :, position : position + len(rows)].copy_(by_head)
 
-    def _recording(self, names: Collection[str] | None, inputs: Mapping[int, Tensor] | None = None) -> Recording:
-        return Recording(self.engine.spec, self.layers, names, inputs or {})
+    def _probe(self, names: Collection[str] | None, inputs: Mapping[int, Tensor] | None = None) -> CopyingProbe:
+        return CopyingProbe(self.engine.spec, self.layers, names, inputs or {})
 
-    def _fed(self, hidden: Tensor | None, path: Path) -> Tensor | None:
+    def _fed(self, hidden: Tensor | None, path: KernelPath) -> Tensor | None:
         if hidden is not None and path == "graph":
             raise ValueError("a graph's feed cannot be replaced")
         return None if hidden is None else hidden.to(self.engine.device.name, torch.float32).contiguous()
@@ -151,23 +175,16 @@ class Tapper:
             f"{prefix}result_output": logits[: 1 if prefill else count].clone(),
         }
 
-    def _record_states(self, recording: Recording, slot: int, length: int, state_name: str, conv_name: str) -> None:
-        """What a step that starts at `length` would read. Before position 0 the kernels read zeros."""
-        caches, window = self.engine.caches, self.engine.spec.conv_width - 1
-        for layer in filter(recording.wants, caches.state):
-            states, history = caches.state[layer][slot], caches.conv[layer][slot]
-            state = states[(length - 1) % len(states)].transpose(1, 2) if length else torch.zeros_like(states[0])
-            rows = [
-                history[p % len(history)] if p >= 0 else torch.zeros_like(history[0])
-                for p in range(length - window, length)
-            ]
-            recording.record(layer, {state_name: state, conv_name: torch.stack(rows)})
+    def _record_states(self, copies: CopyingProbe, slot: int, length: int, names: Sequence[str]) -> None:
+        for layer, tensors in self.states(slot, length).items():
+            if copies.wants(layer):
+                copies.record(layer, dict(zip(names, tensors, strict=True)))
 
     def _run(
         self,
         shape: Hashable,
         launches: Callable[[Probe], object],
-        path: Path,
+        path: KernelPath,
         tapped: bool,
         names: Collection[str] | None = None,
         inputs: Mapping[int, Tensor] | None = None,
@@ -177,19 +194,19 @@ class Tapper:
         if inputs and (path == "graph" or not tapped):
             raise ValueError("only a tapped, eager step can have its inputs replaced")
         if path != "graph" or not self.engine.device.is_gpu:
-            recording = self._recording(names, inputs)
-            launches(recording if tapped else UNTAPPED)
-            return recording.taps
+            copies = self._probe(names, inputs)
+            launches(copies if tapped else UNTAPPED)
+            return copies.taps
         key = (shape, tapped, None if names is None else frozenset(names))
-        recording = self._replayed.setdefault(key, self._recording(names))
-        recording.device = self.engine.device.name
-        probe = recording if tapped else UNTAPPED
+        copies = self._replayed.setdefault(key, self._probe(names))
+        copies.device = self.engine.device.name
+        probe = copies if tapped else UNTAPPED
         if key not in self._graphs:
             saved = [tensor.clone() for tensor in consumed]
             self._graphs.run(key, lambda: launches(probe))
             for tensor, before in zip(consumed, saved, strict=True):
                 tensor.copy_(before)
-        for buffer in recording.taps.values():
+        for buffer in copies.taps.values():
             buffer.fill_(torch.nan if buffer.is_floating_point() else -1)
         self._graphs.run(key, lambda: launches(probe))
-        return {name: buffer.cpu() for name, buffer in recording.taps.items()}
+        return {name: buffer.cpu() for name, buffer in copies.taps.items()}

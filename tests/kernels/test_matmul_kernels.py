@@ -3,7 +3,7 @@ import torch
 from kernel_bench import EPS, F16, assert_close, from_planes, read, to_planes
 
 from tapgate.gates.oracle import ops
-from tapgate.kernels.linear import gemv as matvec
+from tapgate.kernels.linear import gemv
 from tapgate.kernels.linear.gemm import matmul
 from tapgate.kernels.linear.gemv import project, project_into_stream
 from tapgate.kernels.moe.buffers import Activations
@@ -12,8 +12,7 @@ from tapgate.kernels.moe.gate_up import experts_up
 from tapgate.kernels.moe.routing import Groups, group, route
 from tapgate.kernels.pointwise.deferred_norm import Normed
 from tapgate.kernels.pointwise.norms import norm
-from tapgate.kernels.runtime import occupancy as turns
-from tapgate.kernels.runtime import tiles
+from tapgate.kernels.runtime import occupancy, tiles
 
 SHAPES = [("F32", 96), ("F16", 160), ("BF16", 96), ("Q8_0", 1056), ("Q4_K", 768), ("Q5_K", 256), ("Q6_K", 2304)]
 
@@ -44,33 +43,33 @@ def test_a_row_has_the_same_bits_beside_any_others(b):
     assert all(torch.equal(last_row(count), alone) for count in (2, 3, 4, 7))
 
 
-def test_few_workers_give_the_bits_of_many(b, monkeypatch):
-    """With room for three programs, each takes several turns and goes on from one matrix to the next."""
-    monkeypatch.setattr(matvec, "outputs_per_block", lambda matrix: 4)
+def test_few_programs_give_the_bits_of_many(b, monkeypatch):
+    """With three resident programs, each takes several iterations and goes on from one matrix to the next."""
+    monkeypatch.setattr(gemv, "outputs_per_block", lambda matrix: 4)
     stack = [b.matrix("Q4_K", 29, 2048), b.matrix("Q8_0", 10, 2048)]
     x, gain = b.normal(3, 2048), b.normal(2048)
 
-    def with_room(programs):
-        monkeypatch.setattr(turns, "resident", lambda warps, registers: programs)
+    def with_resident(programs):
+        monkeypatch.setattr(occupancy, "resident", lambda warps, registers: programs)
         out, normed = b.poison(3, 39), b.poison(3, 2048)
         project([packed for packed, _ in stack], b.entered(x, gain), out, normed)
         return torch.cat([out, normed], 1)
 
     normed = ops.rms_norm(x.double(), gain.double(), EPS)
-    assert_close(with_room(3)[:, :39], normed @ torch.cat([weights for _, weights in stack]).T)
-    assert torch.equal(with_room(3), with_room(1000))
+    assert_close(with_resident(3)[:, :39], normed @ torch.cat([weights for _, weights in stack]).T)
+    assert torch.equal(with_resident(3), with_resident(1000))
 
 
-@pytest.fixture(params=["roomy", "crowded"])
-def room(request, monkeypatch):
-    """On a crowded GPU, each worker takes many shares of the stream or blocks of an expert."""
+@pytest.fixture(params=["spare", "crowded"])
+def gpu_load(request, monkeypatch):
+    """On a crowded GPU, each program takes many shares of the stream or blocks of an expert."""
     if request.param == "crowded":
-        monkeypatch.setattr(turns, "resident", lambda warps, registers: 20)
+        monkeypatch.setattr(occupancy, "resident", lambda warps, registers: 20)
         monkeypatch.setattr(Normed, "share", 4)
 
 
 @pytest.mark.parametrize("with_residual", [True, False])
-def test_project_into_stream_adds_and_starts_the_next_norm(b, with_residual, room):
+def test_project_into_stream_adds_and_starts_the_next_norm(b, with_residual, gpu_load):
     packed, weights = b.matrix("Q5_K", 96, 1280)
     x, residual, gain = b.normal(3, 1280), b.normal(3, 96), b.normal(96)
     out, stream, normed = b.poison(3, 96), b.poison(3, 96), b.normed(3, 96)
@@ -130,7 +129,7 @@ def test_routing_breaks_ties_low_and_never_leaves_the_experts(b):
     ("kinds", "width", "inner", "used"),
     [(("Q4_K", "Q6_K", "Q5_K"), 256, 768, 2), (("F16", "Q8_0", "BF16"), 96, 160, 3)],
 )
-def test_decode_experts(b, kinds, width, inner, used, room):
+def test_decode_experts(b, kinds, width, inner, used, gpu_load):
     rows, experts, shared_width = 2, 5, 96
     (gate, w_gate), (up, w_up) = (b.matrix(kind, experts * inner, width) for kind in kinds[:2])
     (down, w_down), (shared_down, w_shared) = b.matrix(kinds[2], experts * width, inner), b.matrix("Q8_0", width, 96)

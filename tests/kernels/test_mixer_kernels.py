@@ -85,9 +85,9 @@ SPEC = replace(PRESETS["tiny"].spec, rope_dims=16, head_dim=HEAD)
 
 
 def attention_layer(b, capacity, spec=SPEC):
-    turns = torch.tensor(rope.turns(spec), dtype=torch.float64, device=b.device)
+    cycles = torch.tensor(rope.inv_freq_cycles(spec), dtype=torch.float64, device=b.device)
     cache = (b.poison(2, KV_HEADS, capacity, HEAD, dtype=torch.float16) for _ in range(2))
-    return AttentionLayer(b.normal(HEAD), b.normal(HEAD), EPS, turns, rope.magnitude(spec), HEAD**-0.5, *cache)
+    return AttentionLayer(b.normal(HEAD), b.normal(HEAD), EPS, cycles, rope.magnitude(spec), HEAD**-0.5, *cache)
 
 
 def attention_rows(b, count):

@@ -30,7 +30,7 @@ def _spoken(text: Generation) -> list[int]:
 
 
 class Printer:
-    """Streams texts in the order of their prompts. One that is not yet at the front waits its turn."""
+    """Streams texts in the order of their prompts. One that is not yet at the front waits."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._stream = TextStream(tokenizer)
@@ -41,10 +41,10 @@ class Printer:
         while self._front < len(texts):
             text, tokens = texts[self._front], _spoken(texts[self._front])
             heading = f"--- prompt {self._front + 1} ---\n" if self._shown is None and total > 1 else ""
-            piece = self._stream.push(tokens[self._shown :], last=bool(text.finish))
+            fresh = self._stream.push(tokens[self._shown :], last=bool(text.finish))
             if sys.stdout.isatty():  # the model's text must not drive the terminal
-                piece = _CONTROLS.sub(lambda match: printable(match[0]), piece)
-            sys.stdout.write(heading + piece + "\n" * bool(text.finish))
+                fresh = _CONTROLS.sub(lambda match: printable(match[0]), fresh)
+            sys.stdout.write(heading + fresh + "\n" * bool(text.finish))
             sys.stdout.flush()
             if not text.finish:
                 self._shown = len(tokens)

@@ -1,11 +1,26 @@
 """Every mutant."""
 
-from tapgate.gates.mutants import tap_sensitivity as every_tap
-from tapgate.gates.mutants.catalogue import bitwise as bits
-from tapgate.gates.mutants.catalogue import draft, placement, sampling, schedule, trunk
-from tapgate.gates.mutants.catalogue import state as carried
+from tapgate.gates.mutants import tap_sensitivity
+from tapgate.gates.mutants.catalogue import (
+    bitwise,
+    draft,
+    kernels,
+    placement,
+    reference,
+    sampling,
+    schedule,
+    state,
+    trunk,
+)
 
-_SHIPPED = (*trunk.MUTANTS, *draft.MUTANTS, *carried.MUTANTS)
-
-AT_TAPS = (*_SHIPPED, *every_tap.mutants(_SHIPPED))
-MUTANTS = (*AT_TAPS, *bits.MUTANTS, *schedule.MUTANTS, *sampling.MUTANTS, *placement.MUTANTS)
+KNOWN = (*trunk.MUTANTS, *draft.MUTANTS, *state.MUTANTS)
+AT_TAPS = (*KNOWN, *tap_sensitivity.mutants(KNOWN))
+MUTANTS = (
+    *schedule.MUTANTS,  # the slowest come first, so that the processes end together
+    *sampling.MUTANTS,
+    *placement.MUTANTS,
+    *kernels.MUTANTS,
+    *reference.MUTANTS,
+    *bitwise.MUTANTS,
+    *AT_TAPS,
+)

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tapgate.gates.mutants.inject import Original
-from tapgate.gates.mutants.mutant import Mutant, Plant, wrapping
-from tapgate.gates.mutants.tap_trials import BitTrial
-from tapgate.gates.taps import bitwise as bits
+from tapgate.gates.mutants.gate_parts import BitwisePart
+from tapgate.gates.mutants.inject import Injection, Original, wrap_method
+from tapgate.gates.mutants.mutant import Mutant
+from tapgate.gates.taps import bitwise
+from tapgate.model.engine import forward
 from tapgate.model.engine.decode_pass import DecodePass
-from tapgate.model.engine.passes import Pass
+from tapgate.model.engine.forward import Pass
 from tapgate.model.engine.prefill_pass import PrefillPass
 
 
-def _rounds_otherwise(when: Callable[[Pass], bool], kind: type[Pass] = DecodePass) -> Plant:
+def _rounds_otherwise(when: Callable[[Pass], bool], kind: type[Pass] = DecodePass) -> Injection:
     """Each projection comes out one unit in the last place larger, as from another order of summation."""
 
     def project(original: Original, p: Pass, stack: Any, out: Tensor, tapped: bool) -> None:
@@ -23,7 +24,7 @@ def _rounds_otherwise(when: Callable[[Pass], bool], kind: type[Pass] = DecodePas
         if when(p):
             out.mul_(1 + 2**-23)
 
-    return wrapping(kind, "project", project)
+    return wrap_method(kind, "project", project)
 
 
 def _is_untapped(p: Pass) -> bool:
@@ -40,26 +41,26 @@ MUTANTS = (
     Mutant(
         "untapped_kernel_rounds_otherwise", "the untapped variant of a kernel sums in another order",
         "tapped_equals_untapped", _rounds_otherwise(_is_untapped),
-        BitTrial(bits.tapped_equals_untapped), model="two layers",
+        BitwisePart(bitwise.tapped_equals_untapped), model="dense",
     ),
     Mutant(
         "captured_kernel_rounds_otherwise", "a graph captures a variant of a kernel that sums in another order",
         "graph_equals_eager", _rounds_otherwise(lambda p: torch.cuda.is_current_stream_capturing()),
-        BitTrial(bits.graph_equals_eager), model="two layers", needs_card=True,
+        BitwisePart(bitwise.graph_equals_eager), model="dense", needs_card=True,
     ),
     Mutant(
         "summation_depends_on_row_count", "the order of summation depends on the number of rows",
         "row_alone_equals_row_in_batch", _rounds_otherwise(lambda p: p.s.count > 1),
-        BitTrial(bits.row_alone_equals_row_in_batch), model="two layers",
+        BitwisePart(bitwise.row_alone_equals_row_in_batch), model="dense",
     ),
     Mutant(
-        "store_only_walk_rounds_otherwise", "a store-only walk rounds one channel of its keys the other way",
-        "store_only_walk_equals_full_walk", wrapping(Pass, "store", _round_a_key_otherwise),
-        BitTrial(bits.store_only_walk_equals_full_walk), model="two layers",
+        "store_only_walk_rounds_otherwise", "filling only the draft's cache rounds a key's channel the other way",
+        "store_only_walk_equals_full_walk", wrap_method(forward, "write_kv", _round_a_key_otherwise),
+        BitwisePart(bitwise.kv_fill_equals_the_full_draft_forward), model="dense",
     ),
     Mutant(
         "prompt_loop_rounds_otherwise", "untapped prefill sums in another order",
         "prefill_equals_its_tapped_chunks", _rounds_otherwise(_is_untapped, PrefillPass),
-        BitTrial(bits.prefill_equals_its_tapped_chunks), model="two layers",
+        BitwisePart(bitwise.prefill_equals_its_tapped_chunks), model="dense",
     ),
 )  # fmt: skip

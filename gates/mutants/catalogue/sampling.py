@@ -1,7 +1,7 @@
 """Faults of sampling with a draft, which the sampling gate must catch."""
 
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -9,32 +9,33 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from tapgate.gates.mutants.mutant import Mutant, Plant, wrapping
+from tapgate.gates.mutants.inject import Injection, Original, wrap_method
+from tapgate.gates.mutants.mutant import Mutant
 from tapgate.gates.request import Request
-from tapgate.gates.sampling import sampler_clauses as alone
+from tapgate.gates.sampling import sampler_clauses
 from tapgate.gates.sampling.gate import DRAFTS, PROPOSED, SAME_TOKENS, VERIFIED, cases_for, decode_cases
 from tapgate.gates.verdict import Clause
+from tapgate.model.generate import sampler
 from tapgate.model.generate.sampler import Sampler
 from tapgate.model.generate.sequence import Completion
 from tapgate.model.generate.speculative import Decoder, Shape
 
-Original = Callable[..., Any]
-kernels = pkgutil.resolve_name("tapgate.kernels.sampling.top_k")
+top_k = pkgutil.resolve_name("tapgate.kernels.sampling.top_k")
 
 
 def _texts(request: Request) -> Sequence[Clause]:
-    return decode_cases(request, cases_for(request)[:2], depth=1, count=5).clauses
+    return decode_cases(request, cases_for(request)).clauses
 
 
 def _filters(request: Request) -> Sequence[Clause]:
-    return [alone.filters_match_the_reference(request.device, request.model.spec.vocab, request.seed)]
+    return [sampler_clauses.filters_match_the_reference(request.device, request.model.spec.vocab, request.seed)]
 
 
 def _distribution(request: Request) -> Sequence[Clause]:
-    return [alone.draws_follow_the_distribution(request.device, request.seed)]
+    return [sampler_clauses.draws_follow_the_distribution(request.device, request.seed)]
 
 
-def _overriding(part: str, table: str, column: Any, value: float) -> Plant:
+def _overriding(part: str, table: str, column: Any, value: float) -> Injection:
     """In a drafted pass, `part` of the decoder sees one setting changed."""
 
     def changed(original: Original, decoder: Decoder, shape: Shape, *args: Any) -> Any:
@@ -44,7 +45,7 @@ def _overriding(part: str, table: str, column: Any, value: float) -> Plant:
         with mock.patch.object(decoder.sampler, "tables", replace(decoder.sampler.tables, **{table: settings})):
             return original(decoder, shape, *args)
 
-    return wrapping(Decoder, part, changed)
+    return wrap_method(Decoder, part, changed)
 
 
 def _draft_only_when_greedy(original: Original, decoder: Decoder, slot: int, depth: int) -> bool:
@@ -52,11 +53,11 @@ def _draft_only_when_greedy(original: Original, decoder: Decoder, slot: int, dep
 
 
 def _count_rejected(original: Original, decoder: Decoder, entries: Any) -> list[Completion]:
-    outcomes: list[Completion] = original(decoder, entries)
-    for slot, tokens, proposals in outcomes:
+    completions: list[Completion] = original(decoder, entries)
+    for slot, tokens, proposals in completions:
         for token in proposals[len(tokens) - 1 :]:
             decoder.sampler.tables.counts[slot, token] += 1
-    return outcomes
+    return completions
 
 
 def _forget_uncommitted(
@@ -65,44 +66,43 @@ def _forget_uncommitted(
     original(tables, logits, slots, torch.zeros_like(positions), block)
 
 
-def _one_noise(
-    original: Original, sampler: Sampler, logits: Tensor, slots: Tensor, positions: Tensor, wide: bool
-) -> None:
-    original(sampler, logits, slots, positions // 16 * 16, wide)
+def _one_noise(original: Original, self: Sampler, logits: Tensor, slots: Tensor, positions: Tensor, wide: bool) -> None:
+    original(self, logits, slots, positions // 16 * 16, wide)
 
 
-MUTANTS = (
+_MUTANTS = (
     Mutant(
         "sampling_turns_drafting_off", "default sampling silently turns drafting off",
-        DRAFTS, wrapping(Decoder, "can_draft", _draft_only_when_greedy), _texts, "kekzl/imp#1538",
+        DRAFTS, wrap_method(Decoder, "can_draft", _draft_only_when_greedy), _texts, "kekzl/imp#1538",
     ),
     Mutant(
         "verification_takes_argmax", "verification takes the argmax at any temperature",
-        SAME_TOKENS, _overriding("verify", "integers", kernels.TOP_K, 1), _texts, "sgl-project/sglang#37134",
+        SAME_TOKENS, _overriding("verify", "integers", top_k.TOP_K, 1), _texts, "sgl-project/sglang#37134",
     ),
     Mutant(
         "acceptance_ignores_temperature", "acceptance test ignores the temperature",
-        SAME_TOKENS, _overriding("verify", "reals", kernels.INV_TEMPERATURE, 1), _texts, "ohdearquant/lattice#974",
+        SAME_TOKENS, _overriding("verify", "reals", top_k.INV_TEMPERATURE, 1), _texts, "ohdearquant/lattice#974",
         equivalent="acceptance is equality with the trunk's draw; that draw is made at temperature 1",
     ),
     Mutant(
         "penalties_dropped_on_verified_rows", "penalties dropped on verified rows",
-        VERIFIED, _overriding("verify", "integers", kernels.WINDOW, 0), _texts, "NVIDIA/TensorRT-LLM#17701",
+        VERIFIED, _overriding("verify", "integers", top_k.WINDOW, 0), _texts, "NVIDIA/TensorRT-LLM#17701",
     ),
     Mutant(
         "rejected_tokens_stay_in_history", "rejected tokens stay in the penalty history",
-        VERIFIED, wrapping(Decoder, "_collect", _count_rejected), _texts, "ml-explore/mlx-lm#1175",
+        VERIFIED, wrap_method(Decoder, "_collect", _count_rejected), _texts, "ml-explore/mlx-lm#1175",
     ),
     Mutant(
         "draft_proposes_greedily", "the draft ignores the sampling settings, so fewer proposals land",
-        PROPOSED, _overriding("propose", "integers", kernels.TOP_K, 1), _texts,
+        PROPOSED, _overriding("propose", "integers", top_k.TOP_K, 1), _texts,
     ),
     Mutant(
         "penalties_miss_uncommitted_tokens", "penalties see only the committed tokens",
-        "filters_match_the_reference", wrapping(kernels, "score", _forget_uncommitted), _filters,
+        "filters_match_the_reference", wrap_method(sampler, "score", _forget_uncommitted), _filters,
     ),
     Mutant(
         "noise_repeats", "sixteen positions in a row share their noise",
-        "draws_follow_the_distribution", wrapping(Sampler, "draw", _one_noise), _distribution,
+        "draws_follow_the_distribution", wrap_method(Sampler, "draw", _one_noise), _distribution,
     ),
 )  # fmt: skip
+MUTANTS = tuple(replace(mutant, model="dense") for mutant in _MUTANTS)

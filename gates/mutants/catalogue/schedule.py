@@ -1,92 +1,87 @@
 """Faults of rollback, slots and stopping, which the schedule gate must catch."""
 
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tapgate.gates.mutants import schedule_trials as trials
-from tapgate.gates.mutants.mutant import Mutant, Plant, wrapping
-from tapgate.gates.schedule.clauses import ALONE, CACHE, PROPOSALS
-from tapgate.model.engine import draft
+from tapgate.gates.mutants.gate_parts import SchedulePart
+from tapgate.gates.mutants.inject import (
+    Injection,
+    Original,
+    Snapshot,
+    keep_rejected_state,
+    keep_rejected_window,
+    wrap_method,
+)
+from tapgate.gates.mutants.kernel_edit import edit_kernel
+from tapgate.gates.mutants.mutant import Mutant
+from tapgate.gates.schedule.clauses import ALONE, CACHE, PLAIN_RUN, PROPOSALS
+from tapgate.gates.schedule.generate import EDGE, END_OF_TEXT, REQUIRED, TOKEN_LIMIT
+from tapgate.model.engine import forward
 from tapgate.model.engine.engine import Engine
+from tapgate.model.generate import speculative
 from tapgate.model.generate.sequence import Completion
 from tapgate.model.generate.speculative import PLAIN, Decoder, Kind
 
-Original = Callable[..., Any]
-ROLLBACK = "every_keep_count_rolls_back"
+ROLLS_BACK = "every_keep_count_rolls_back"
 PLAIN_PASS = "plain_pass_follows_multirow_keep"
 SLOTS = "slots_share_passes"
 
-
-class Rings:
-    """A copy of one kind of a slot's memory, from which rows can be put back at any position."""
-
-    def __init__(self, tensors: Mapping[int, Tensor], slot: int) -> None:
-        self.live = [tensor[slot] for tensor in tensors.values()]
-        self.saved = [ring.clone() for ring in self.live]
-
-    def put(self, position: int, source: int) -> None:
-        for live, saved in zip(self.live, self.saved, strict=True):
-            live[position % len(live)] = saved[source % len(saved)]
+LIMIT_ALONE = SchedulePart((TOKEN_LIMIT,))
+STOP_ALONE = SchedulePart((END_OF_TEXT,))
+EDGE_ALONE = SchedulePart((EDGE,))
+WITH_DRAFT_RUN = SchedulePart((TOKEN_LIMIT,), reference_draft=True)
+MIXED = SchedulePart(mixed=True)
+ALONE_AND_MIXED = SchedulePart(REQUIRED, mixed=True)
 
 
-def _draft_rows(decoder: Decoder, slot: int) -> list[Tensor]:
+def _draft_rows(engine: Engine, slot: int) -> list[Tensor]:
     """The draft's keys and values, as views [position, head, channel]."""
-    caches, layer = decoder.engine.caches, decoder.engine.spec.layers
+    caches, layer = engine.caches, engine.spec.layers
     return [cache[layer][slot].transpose(0, 1) for cache in (caches.keys, caches.values)]
 
 
-def _after_rejection(fault: Callable[[Decoder, int, int, int], None]) -> Plant:
-    """Call `fault(decoder, slot, last kept position, rows rejected)` after each pass that rejected some."""
+def _after_rejection(fault: Callable[[Engine, int, int, int], None]) -> Injection:
+    """Call `fault(engine, slot, last kept position, rows rejected)` after each pass that rejected some."""
 
     def step(original: Original, decoder: Decoder, *args: Any) -> list[Completion]:
-        outcomes: list[Completion] = original(decoder, *args)
-        for slot, tokens, proposals in outcomes:
+        completions: list[Completion] = original(decoder, *args)
+        for slot, tokens, proposals in completions:
             if rejected := len(proposals) + 1 - len(tokens):
-                fault(decoder, slot, decoder.generations[slot].position - 1, rejected)
-        return outcomes
+                fault(decoder.engine, slot, decoder.generations[slot].position - 1, rejected)
+        return completions
 
-    return wrapping(Decoder, "step", step)
-
-
-def _state_not_rolled_back(decoder: Decoder, slot: int, last: int, rejected: int) -> None:
-    Rings(decoder.engine.caches.state, slot).put(last, last + rejected)
+    return wrap_method(Decoder, "step", step)
 
 
-def _conv_not_rolled_back(decoder: Decoder, slot: int, last: int, rejected: int) -> None:
-    rings = Rings(decoder.engine.caches.conv, slot)
-    for position in range(last, last - decoder.engine.spec.conv_width + 1, -1):
-        rings.put(position, position + rejected)
-
-
-def _drop_committed_draft_row(decoder: Decoder, slot: int, last: int, rejected: int) -> None:
-    for rows in _draft_rows(decoder, slot):
+def _drop_committed_draft_row(engine: Engine, slot: int, last: int, rejected: int) -> None:
+    for rows in _draft_rows(engine, slot):
         rows[last:] = 0
 
 
 def _never_commit_state(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> list[Completion]:
-    before = {slot: Rings(decoder.engine.caches.state, slot) for slot in kinds}
-    outcomes: list[Completion] = original(decoder, kinds)
-    for slot, tokens, proposals in outcomes:
+    ring, texts = decoder.engine.caches.state_at, decoder.generations
+    before = {slot: Snapshot(ring, slot, texts[slot].position - 1) for slot in kinds}
+    completions: list[Completion] = original(decoder, kinds)
+    for slot, _, proposals in completions:
         if proposals:
-            last = decoder.generations[slot].position - 1
-            before[slot].put(last, last - len(tokens))
-    return outcomes
+            before[slot].put(texts[slot].position - 1)
+    return completions
 
 
 def _skip_last_draft_row(when: Callable[[Completion], bool], original: Original, decoder: Decoder, kinds: Any) -> Any:
-    before = {slot: [rows.clone() for rows in _draft_rows(decoder, slot)] for slot in kinds}
-    outcomes = original(decoder, kinds)
-    for outcome in filter(when, outcomes):
-        last = decoder.generations[outcome.slot].position - 1
-        for rows, saved in zip(_draft_rows(decoder, outcome.slot), before[outcome.slot], strict=True):
+    before = {slot: [rows.clone() for rows in _draft_rows(decoder.engine, slot)] for slot in kinds}
+    completions = original(decoder, kinds)
+    for completion in filter(when, completions):
+        last = decoder.generations[completion.slot].position - 1
+        for rows, saved in zip(_draft_rows(decoder.engine, completion.slot), before[completion.slot], strict=True):
             rows[last] = saved[last]
-    return outcomes
+    return completions
 
 
 @contextmanager
@@ -97,12 +92,12 @@ def _plain_reads_first_snapshot() -> Iterator[None]:
         for slot, kind in kinds.items():
             text = decoder.generations[slot]
             if kind is PLAIN and text.passes:
-                Rings(decoder.engine.caches.state, slot).put(text.position - 1, text.position - kept[slot])
-        outcomes: list[Completion] = original(decoder, kinds)
-        kept.update({outcome.slot: len(outcome.tokens) for outcome in outcomes})
-        return outcomes
+                Snapshot(decoder.engine.caches.state_at, slot, text.position - kept[slot]).put(text.position - 1)
+        completions: list[Completion] = original(decoder, kinds)
+        kept.update({completion.slot: len(completion.tokens) for completion in completions})
+        return completions
 
-    with wrapping(Decoder, "step", step)():
+    with wrap_method(Decoder, "step", step)():
         yield
 
 
@@ -117,46 +112,46 @@ def _cursor_too_far() -> Iterator[None]:
     def step(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> list[Completion]:
         for slot in kinds:
             skew(decoder.engine)[slot] *= decoder.generations[slot].passes > 0
-        outcomes: list[Completion] = original(decoder, kinds)
-        for slot, tokens, proposals in outcomes:
+        completions: list[Completion] = original(decoder, kinds)
+        for slot, tokens, proposals in completions:
             skew(decoder.engine)[slot] = len(tokens) <= len(proposals)
-        return outcomes
+        return completions
 
-    def propose(original: Original, engine: Engine, link: int, **given: Any) -> Any:
-        if given:  # the straight walk places its own steps
-            return original(engine, link, **given)
+    def propose(original: Original, engine: Engine, draft_step: int, **given: Any) -> Any:
+        if given:  # the reference draft run places its own steps
+            return original(engine, draft_step, **given)
         engine.caches.lengths += excess[id(engine)]
-        logits: Tensor = original(engine, link)
+        logits: Tensor = original(engine, draft_step)
         engine.caches.lengths -= excess[id(engine)]
         return logits
 
-    with wrapping(Decoder, "step", step)(), wrapping(Engine, "propose", propose)():
+    with wrap_method(Decoder, "step", step)(), wrap_method(Engine, "propose", propose)():
         yield
 
 
 def _inherit_state(original: Original, engine: Engine, slot: int, tokens: list[int]) -> Tensor:
-    old = Rings(engine.caches.state, slot)
+    old = Snapshot(engine.caches.state_at, slot, 0)
     logits: Tensor = original(engine, slot, tokens)
-    for live, saved in zip(old.live, old.saved, strict=True):
-        live[(len(tokens) - 1) % len(live)] += saved[0] * 0.9 ** len(tokens)
+    for live, saved in zip(engine.caches.state_at(slot, len(tokens) - 1).values(), old.saved, strict=True):
+        live += saved * 0.9 ** len(tokens)
     return logits
 
 
 def _short_prompt_stores_no_window(original: Original, engine: Engine, slot: int, tokens: list[int]) -> Tensor:
-    old = Rings(engine.caches.conv, slot)
+    short = range(len(tokens) if len(tokens) < engine.spec.conv_width - 1 else 0)
+    old = [Snapshot(engine.caches.conv_at, slot, position) for position in short]
     logits: Tensor = original(engine, slot, tokens)
-    if len(tokens) < engine.spec.conv_width - 1:
-        for position in range(len(tokens)):
-            old.put(position, position)
+    for position, snapshot in enumerate(old):
+        snapshot.put(position)
     return logits
 
 
 def _pad_into_first_slot(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> Any:
-    outcomes = original(decoder, kinds)
+    completions = original(decoder, kinds)
     if 0 not in kinds and not decoder.is_free(0):
-        for ring in decoder.engine.caches.conv.values():
-            ring[0, (decoder.generations[0].position - 1) % ring.shape[1]] = 0
-    return outcomes
+        for row in decoder.engine.caches.conv_at(0, decoder.generations[0].position - 1).values():
+            row.zero_()
+    return completions
 
 
 def _stale_offset(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> Any:
@@ -169,89 +164,94 @@ def _stale_offset(original: Original, decoder: Decoder, kinds: Mapping[int, Kind
     return original(decoder, kinds)
 
 
-def _accept_without(name: str, value: int) -> Plant:
+def _accept_without(name: str, value: int) -> Injection:
     def accept(original: Original, *args: Any, **tensors: Any) -> None:
         original(*args, **tensors | {name: torch.full_like(tensors[name], value)})
 
-    return wrapping(pkgutil.resolve_name("tapgate.kernels.sampling.accept"), "accept", accept)
+    return wrap_method(speculative, "accept", accept)
 
 
 def _timid_at_the_edge(original: Original, decoder: Decoder, slot: int, depth: int) -> bool:
     return bool(original(decoder, slot, depth + 1))
 
 
-MUTANTS = (
+_MUTANTS = (
     Mutant(
         "draft_cursor_too_far", "draft cursor one too far after a rejection",
-        PROPOSALS, _cursor_too_far, trials.draft_rows, "ohdearquant/lattice#1360",
+        PROPOSALS, _cursor_too_far, WITH_DRAFT_RUN, "ohdearquant/lattice#1360",
         equivalent="the draft has no cursor of its own; its chain is placed one position late after a rejection",
     ),
     Mutant(
         "accepted_token_has_no_draft_row", "accepted token gets no draft cache row",
-        CACHE, wrapping(Decoder, "step", partial(_skip_last_draft_row, lambda outcome: len(outcome.tokens) > 1)),
-        trials.draft_rows, "ohdearquant/lattice#1396",
+        CACHE, wrap_method(Decoder, "step", partial(_skip_last_draft_row, lambda done: len(done.tokens) > 1)),
+        WITH_DRAFT_RUN, "ohdearquant/lattice#1396",
     ),
     Mutant(
         "cleanup_drops_draft_row", "clean-up also drops a committed draft row",
-        CACHE, _after_rejection(_drop_committed_draft_row), trials.draft_rows, "ikawrakow/ik_llama.cpp#1757",
+        CACHE, _after_rejection(_drop_committed_draft_row), WITH_DRAFT_RUN, "ikawrakow/ik_llama.cpp#1757",
         equivalent="nothing is cleaned up here; a clean-up that starts one row early is added",
     ),
     Mutant(
         "rejected_rows_stay_in_state", "rejected rows stay in the recurrent state",
-        ROLLBACK, _after_rejection(_state_not_rolled_back), trials.rejection, "z-lab/dflash#172",
+        ROLLS_BACK, _after_rejection(keep_rejected_state), LIMIT_ALONE, "z-lab/dflash#172",
     ),
     Mutant(
         "conv_window_not_rolled_back", "state rolled back, conv window not",
-        ROLLBACK, _after_rejection(_conv_not_rolled_back), trials.rejection, "ggml-org/llama.cpp#28123",
+        ROLLS_BACK, _after_rejection(keep_rejected_window), LIMIT_ALONE, "ggml-org/llama.cpp#28123",
     ),
     Mutant(
         "plain_pass_reads_first_snapshot", "plain pass after a multi-row keep reads the first snapshot",
-        PLAIN_PASS, _plain_reads_first_snapshot, trials.plain_after_keep, "vllm-project/vllm#56531",
+        PLAIN_PASS, _plain_reads_first_snapshot, LIMIT_ALONE, "vllm-project/vllm#56531",
     ),
     Mutant(
         "verified_state_never_committed", "verified state never committed",
-        PLAIN_PASS, wrapping(Decoder, "step", _never_commit_state), trials.plain_after_keep,
+        PLAIN_PASS, wrap_method(Decoder, "step", _never_commit_state), LIMIT_ALONE,
         "sgl-project/sglang#26351",
     ),
     Mutant(
         "reused_slot_inherits_state", "a reused slot inherits its old state",
-        "reused_slot_forgets_its_past", wrapping(Engine, "prefill", _inherit_state), trials.reuse,
+        "reused_slot_forgets_its_past", wrap_method(Engine, "prefill", _inherit_state), MIXED,
         "vllm-project/vllm#51565",
         equivalent="position 0 reads no state, so there is no reset to forget; the old state, decayed, is added back",
     ),
     Mutant(
         "padding_writes_into_slot_0", "graph padding writes into slot 0",
-        SLOTS, wrapping(Decoder, "step", _pad_into_first_slot), trials.absence, "vllm-project/vllm#39064",
+        SLOTS, wrap_method(Decoder, "step", _pad_into_first_slot), MIXED, "vllm-project/vllm#39064",
         equivalent="graphs have no padding; a pass without slot 0 writes a row of zeros into its conv window",
     ),
     Mutant(
         "graph_keeps_another_slots_offset", "a reused graph keeps another slot's offset",
-        SLOTS, wrapping(Decoder, "step", _stale_offset), trials.absence, "ikawrakow/ik_llama.cpp#2260",
+        SLOTS, wrap_method(Decoder, "step", _stale_offset), MIXED, "ikawrakow/ik_llama.cpp#2260",
         equivalent="graphs hold no offsets; a pass of the same shape as the last reads that pass's slots' states",
     ),
     Mutant(
         "end_of_text_passed_over", "end of text in the middle of accepted drafts is passed over",
-        "end_of_text_ends_the_text", _accept_without("stops", -1), trials.stop, "huggingface/transformers#47931",
+        "end_of_text_ends_the_text", _accept_without("stops", -1), STOP_ALONE, "huggingface/transformers#47931",
     ),
     Mutant(
         "token_limit_overshot", "accepted drafts run past the token limit",
-        "token_limit_ends_the_text", _accept_without("ends", 2**30), trials.limit,
+        "token_limit_ends_the_text", _accept_without("ends", 2**30), LIMIT_ALONE,
     ),
     Mutant(
         "plain_pass_skips_the_draft", "a plain pass leaves no draft cache row",
-        CACHE, wrapping(Decoder, "step", partial(_skip_last_draft_row, lambda outcome: not outcome.proposals)),
-        trials.draft_rows,
+        CACHE, wrap_method(Decoder, "step", partial(_skip_last_draft_row, lambda done: not done.proposals)),
+        WITH_DRAFT_RUN,
     ),
     Mutant(
         "chain_fed_another_slots_output", "a chained draft step is fed another slot's output",
-        ALONE, wrapping(draft, "chained_feed", lambda original, p: original(p).flip(0)), trials.together,
+        ALONE, wrap_method(forward, "chained_feed", lambda original, p: original(p).flip(0)), ALONE_AND_MIXED,
     ),
     Mutant(
         "short_prompt_stores_no_window", "a prompt shorter than the conv window does not store it",
-        "very_short_prompt_runs", wrapping(Engine, "prefill", _short_prompt_stores_no_window), trials.reuse,
+        "very_short_prompt_runs", wrap_method(Engine, "prefill", _short_prompt_stores_no_window), MIXED,
     ),
     Mutant(
         "drafting_stops_short_of_the_edge", "the last drafted pass that fits the context is not made",
-        "context_fills_to_its_edge", wrapping(Decoder, "can_draft", _timid_at_the_edge), trials.edge,
+        "context_fills_to_its_edge", wrap_method(Decoder, "can_draft", _timid_at_the_edge), EDGE_ALONE,
+    ),
+    Mutant(
+        "wrong_proposals_accepted", "every proposal is accepted, whatever the trunk draws",
+        PLAIN_RUN, edit_kernel("accept_kernel", "(drawn != proposed)", "(row + 1 >= count)"), LIMIT_ALONE,
     ),
 )  # fmt: skip
+MUTANTS = tuple(replace(mutant, model="dense") for mutant in _MUTANTS)

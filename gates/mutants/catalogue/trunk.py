@@ -1,21 +1,21 @@
 """Faults of the trunk that have shipped in other engines."""
 
-import pkgutil
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
 
-from tapgate.gates.mutants.inject import Original, loading, loading_rows, swapping
+from tapgate.gates.mutants.catalogue.known import known_fault
+from tapgate.gates.mutants.gate_parts import TRUNK
+from tapgate.gates.mutants.inject import Original, corrupt_weights, misread_model, wrap_method
+from tapgate.gates.mutants.kernel_edit import kernel_functions, replace_kernel_fn
 from tapgate.gates.mutants.models import with_packed, with_spec
-from tapgate.gates.mutants.mutant import Mutant, wrapping
-from tapgate.gates.mutants.tap_trials import TRUNK
 from tapgate.model.engine.decode_pass import DecodePass
 from tapgate.model.file import ModelFile
 from tapgate.model.files.gguf.types import TYPES
 
-_delta_step = pkgutil.resolve_name("tapgate.kernels.deltanet.common:delta_step")
+_delta_step = kernel_functions()["delta_step"]
 
 
 def _l2_clamped(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
@@ -81,48 +81,54 @@ _ZERO_CENTRED = (
 )
 
 MUTANTS = (
-    Mutant(
-        "l2_norm_clamps", "L2 norm clamps by epsilon instead of adding it",
-        "q_conv_predelta-0", swapping("deltanet.common:l2_normalize", _l2_clamped), TRUNK, "ggml-org/llama.cpp#28068",
+    known_fault(
+        "l2_norm_clamps", "q_conv_predelta-0",
+        replace_kernel_fn("l2_normalize", _l2_clamped),
+        TRUNK, "ggml-org/llama.cpp#28068",
     ),
-    Mutant(
-        "l2_norm_takes_the_mean", "L2 norm takes the mean, not the sum",
-        "q_conv_predelta-0", swapping("deltanet.common:l2_normalize", _l2_of_the_mean), TRUNK,
-        "1bit-MONSTER/1bit-MONSTER#2134",
+    known_fault(
+        "l2_norm_takes_the_mean", "q_conv_predelta-0",
+        replace_kernel_fn("l2_normalize", _l2_of_the_mean),
+        TRUNK, "1bit-MONSTER/1bit-MONSTER#2134",
     ),
-    Mutant(
-        "value_heads_read_as_grouped", "tiled value heads read as grouped",
-        "attn_output-0", swapping("deltanet.common:key_head_of", _grouped_key_head), TRUNK, "sbryngelson/ANEForge#51",
+    known_fault(
+        "value_heads_read_as_grouped", "attn_output-0",
+        replace_kernel_fn("key_head_of", _grouped_key_head),
+        TRUNK, "sbryngelson/ANEForge#51",
     ),
-    Mutant(
-        "norm_gains_get_one_twice", "+1 added to norm gains twice",
-        "attn_norm-0", loading_rows(_add_one, *_ZERO_CENTRED), TRUNK, "ml-explore/mlx-swift-lm#598",
+    known_fault(
+        "norm_gains_get_one_twice", "attn_norm-0",
+        corrupt_weights(_add_one, *_ZERO_CENTRED),
+        TRUNK, "ml-explore/mlx-swift-lm#598",
     ),
-    Mutant(
-        "rope_frequencies_from_head_width", "RoPE frequencies from the head width, not the rotary width",
-        "Qcur-3", loading(_frequencies_from_head_width), TRUNK, "pie-project/pie#603",
+    known_fault(
+        "rope_frequencies_from_head_width", "Qcur-3",
+        misread_model(_frequencies_from_head_width),
+        TRUNK, "pie-project/pie#603",
     ),
-    Mutant(
-        "rope_turns_the_whole_head", "RoPE turns the whole head",
-        "Qcur-3", loading(lambda model: with_spec(model, rope_dims=model.spec.head_dim)), TRUNK,
-        "AI-Hypercomputer/maxtext#4764",
+    known_fault(
+        "rope_turns_the_whole_head", "Qcur-3",
+        misread_model(lambda model: with_spec(model, rope_dims=model.spec.head_dim)),
+        TRUNK, "AI-Hypercomputer/maxtext#4764",
     ),
-    Mutant(
-        "delta_output_in_f16", "delta output held in f16",
-        "attn_output-0", swapping("deltanet.common:delta_step", _delta_step_with_f16_output), TRUNK,
-        "vllm-project/vllm#54146",
+    known_fault(
+        "delta_output_in_f16", "attn_output-0",
+        replace_kernel_fn("delta_step", _delta_step_with_f16_output),
+        TRUNK, "vllm-project/vllm#54146",
     ),
-    Mutant(
-        "state_in_bf16", "recurrent state held in bf16",
-        "new_state-0", wrapping(DecodePass, "delta", _store_state_in_bf16), TRUNK, "ollama/ollama#15865",
+    known_fault(
+        "state_in_bf16", "new_state-0",
+        wrap_method(DecodePass, "delta", _store_state_in_bf16),
+        TRUNK, "ollama/ollama#15865",
     ),
-    Mutant(
-        "q5_k_experts_decoded_as_q4_k", "Q5_K experts decoded as Q4_K",
-        "ffn_moe_down-0", loading(_q5_k_as_q4_k), TRUNK, "gittensor-ai-lab/sparkinfer#224",
+    known_fault(
+        "q5_k_experts_decoded_as_q4_k", "ffn_moe_down-0",
+        misread_model(_q5_k_as_q4_k),
+        TRUNK, "gittensor-ai-lab/sparkinfer#224",
     ),
-    Mutant(
-        "every_third_z_never_written", "every third value head's z never written",
-        "z-0", wrapping(DecodePass, "delta", _leave_every_third_z), TRUNK, "vllm-project/vllm-xpu-kernels#399",
-        model="3 value heads per key head",
+    known_fault(
+        "every_third_z_never_written", "z-0",
+        wrap_method(DecodePass, "delta", _leave_every_third_z),
+        TRUNK, "vllm-project/vllm-xpu-kernels#399", model="3 value heads per key head",
     ),
 )  # fmt: skip

@@ -10,7 +10,7 @@ import pytest
 
 from tapgate.gates.mutants.catalogue import AT_TAPS, MUTANTS
 from tapgate.gates.mutants.gate import try_mutants
-from tapgate.gates.mutants.models import MODELS, embedded
+from tapgate.gates.mutants.models import AWKWARD, MODELS, embedded
 from tapgate.gates.mutants.mutant import Mutant
 from tapgate.gates.mutants.tap_sensitivity import op_of
 from tapgate.gates.request import Request
@@ -22,23 +22,24 @@ from tapgate.model.device import INTERPRETER
 BY_NAME = {mutant.name: mutant for mutant in MUTANTS}
 
 
-def scripted(planted, clean=(None, None), **options):
+def scripted(faulty, clean=(None, None), **options):
     """A mutant whose trial's two clauses fail as given."""
     active = []
 
     @contextlib.contextmanager
-    def plant():
+    def inject():
         active.append(True)
         yield
 
     def trial(request):
-        failures = planted() if active else clean
+        failures = faulty() if active else clean
         return [Clause.judged(name, 1, "", failure) for name, failure in zip("ab", failures, strict=True)]
 
-    return Mutant("fault", "a fault", options.pop("expected", "z-0"), plant, trial, **options)
+    return Mutant("fault", "a fault", options.pop("expected", "z-0"), inject, trial, **options)
 
 
 AT_Z = Failure("z-0 is off", "z-0", step=1, error=3e-3, band=1e-6)
+NAMED = replace(AT_Z, matches=("a fault",))
 ELSEWHERE = replace(AT_Z, tap="beta-0")
 
 
@@ -53,6 +54,9 @@ ELSEWHERE = replace(AT_Z, tap="beta-0")
         (scripted(lambda: (AT_Z, ELSEWHERE)), "misplaced"),
         (scripted(lambda: (AT_Z, AT_Z), step=2), "misplaced"),
         (scripted(lambda: (AT_Z, None), expected="b"), "misplaced"),
+        (scripted(lambda: (NAMED, NAMED), named=True), "caught"),
+        (scripted(lambda: (NAMED, AT_Z), named=True), "unnamed"),
+        (scripted(lambda: (AT_Z, AT_Z), model=AWKWARD), "not_run"),
         (scripted(lambda: (AT_Z, AT_Z), needs_card=True), "not_run"),
     ],
 )
@@ -66,7 +70,7 @@ def test_only_a_failure_in_the_expected_place_is_a_catch(mutant, status):
 
 def test_a_catch_does_not_count_if_the_clean_engine_fails_too():
     result = try_mutants(Request(embedded(), INTERPRETER), [scripted(lambda: (AT_Z, AT_Z), clean=(AT_Z, None))])
-    assert result.first_failure.message.startswith("with no fault planted")
+    assert result.first_failure.message.startswith("with no fault injected")
 
 
 def test_every_op_of_the_engine_has_a_mutant_at_its_tap():
@@ -96,15 +100,15 @@ def test_the_three_faults_that_no_tolerance_on_logits_sees_are_caught_and_named(
 
 SWAP = """
 from tapgate.gates.mutants.catalogue.trunk import MUTANTS
-from tapgate.kernels.deltanet import decode as delta_decode
-from tapgate.kernels.linear import gemv as matvec
-original, other = delta_decode.delta_decode_kernel, matvec.project_kernel
+from tapgate.kernels.deltanet import decode
+from tapgate.kernels.linear import gemv
+original, other = decode.delta_decode_kernel, gemv.project_kernel
 keys = [original.cache_key]
 for mutant in MUTANTS[:3]:
     with mutant.plant():
-        keys.append(delta_decode.delta_decode_kernel.cache_key)
-        assert matvec.project_kernel is other
-assert len(set(keys)) == 4 and delta_decode.delta_decode_kernel is original
+        keys.append(decode.delta_decode_kernel.cache_key)
+        assert gemv.project_kernel is other
+assert len(set(keys)) == 4 and decode.delta_decode_kernel is original
 """
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from mutant_coverage import without_a_mutant
 
 from tapgate.gates.instrumented import corpus, load
 from tapgate.gates.mutants.catalogue import sampling as sampling_mutants
@@ -14,10 +15,20 @@ from tapgate.gates.request import Request
 from tapgate.gates.sampling import gate as sampling_gate
 from tapgate.gates.schedule import gate as schedule_gate
 from tapgate.gates.schedule.baseline import plain_run
-from tapgate.gates.schedule.clauses import ALONE, CACHE, PLAIN_RUN, Judge
+from tapgate.gates.schedule.clauses import ALONE, CACHE, PLAIN_RUN, Checker
 from tapgate.gates.schedule.coverage import by_clause
-from tapgate.gates.schedule.generate import EVERY_PENALTY, Composer
-from tapgate.gates.schedule.schedules import NATURAL, STEP, Track, keeping, mixing_cases, solo, thorough_weave, weave
+from tapgate.gates.schedule.generate import EVERY_PENALTY, REQUIRED, Composer
+from tapgate.gates.schedule.schedules import (
+    NATURAL,
+    PLAIN_PASS,
+    Sequence,
+    alone,
+    interleave,
+    keeping,
+    mixing_cases,
+    thorough_interleaving,
+)
+from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
@@ -33,8 +44,8 @@ def verdicts(result):
 
 def test_schedule_gate_reaches_the_hard_case_when_the_draft_is_never_accepted(narrow, device, monkeypatch):
     propose = Engine.propose
-    monkeypatch.setattr(Engine, "propose", lambda engine, link, **how: propose(engine, link, **how).neg_())
-    monkeypatch.setattr(schedule_gate, "Composer", lambda *args: Composer(*args[:2], search=1, walk=False))
+    monkeypatch.setattr(Engine, "propose", lambda engine, draft_step, **how: propose(engine, draft_step, **how).neg_())
+    monkeypatch.setattr(schedule_gate, "Composer", lambda *args: Composer(*args[:2], search=1, reference_draft=False))
     result = schedule_gate.run(Request(narrow, device, depth=1))
     assert verdicts(result)["plain_pass_follows_multirow_keep"] == verdicts(result)[PLAIN_RUN] == "pass"
     assert [case for case, count in result.data["cases"].items() if not count] == [
@@ -48,6 +59,7 @@ def test_gates_on_a_file_with_no_draft_pass_and_say_what_did_not_run(draftless, 
     schedule = schedule_gate.run(Request(draftless, device))
     sampling = sampling_gate.run(Request(draftless, device))
     assert schedule.passed and sampling.passed
+    assert not without_a_mutant(schedule) + without_a_mutant(sampling)
     skipped = [clause for clause in schedule.clauses + sampling.clauses if clause.verdict == "not_run"]
     assert len(skipped) == 8 and all(draftless.no_draft_reason in clause.detail for clause in skipped)
 
@@ -57,51 +69,59 @@ def test_gates_on_a_file_with_no_draft_pass_and_say_what_did_not_run(draftless, 
 @pytest.mark.parametrize("searched", [1, 3])
 def test_the_mixed_schedule_mixes_in_every_way_whatever_the_search_finds(depth, slots, searched):
     class Dry(Composer):
-        def track(self, name, prompt, sampling, moves, ending=None, search=False):
-            moves = [*([NATURAL] * searched + [STEP]) * search * (depth > 0), *moves, *[NATURAL] * bool(ending)]
-            return Track(name, None, moves if depth else [STEP] * len(moves))
+        def sequence(self, name, prompt, sampling, actions, ending=None, search=False):
+            actions = [
+                *([NATURAL] * searched + [PLAIN_PASS]) * search * (depth > 0),
+                *actions,
+                *[NATURAL] * bool(ending),
+            ]
+            return Sequence(name, None, actions if depth else [PLAIN_PASS] * len(actions))
 
     setup = EngineConfig(slots=slots, depth=depth)
-    tracks = Dry(SimpleNamespace(engine=SimpleNamespace(setup=setup)), []).required(search_all=False)
-    assert mixing_cases(thorough_weave("", tracks, slots)) == set(by_clause(setup)["slots_share_passes"])
+    sequences = list(
+        map(Dry(SimpleNamespace(engine=SimpleNamespace(setup=setup, device=INTERPRETER)), []).required, REQUIRED)
+    )
+    assert mixing_cases(thorough_interleaving("", sequences, slots)) == set(by_clause(setup)["slots_share_passes"])
 
 
 def test_a_case_that_was_never_reached_fails():
-    clauses = Judge(EngineConfig(slots=2, depth=2)).clauses()
+    clauses = Checker(EngineConfig(slots=2, depth=2)).clauses()
     assert {clause.verdict for clause in clauses} == {"fail"}
     assert any("required case: plain pass after a keep of 2" in clause.failure.message for clause in clauses)
 
 
 @pytest.fixture(scope="module")
 def pool(narrow, device):
-    """Three slots at depth 2, and plain runs to hold schedules to. One of them ends at the context's edge."""
+    """Three slots at depth 2, and plain runs to play_and_check schedules to. One of them ends at the context's edge."""
     with load(Request(narrow, device), EngineConfig(ctx=12, slots=3, depth=2)) as decoder:
         text = corpus(narrow, 12)
         starts = ((text[:1], MODEL_CARD), (text[:7], EVERY_PENALTY))
-        yield decoder, [plain_run(decoder, prompt, sampling, 7, walk=True) for prompt, sampling in starts]
+        yield decoder, [plain_run(decoder, prompt, sampling, 7, reference_draft=True) for prompt, sampling in starts]
 
 
-moves = st.lists(st.sampled_from([STEP, NATURAL, keeping(1), keeping(2), keeping(3)]), min_size=1, max_size=3)
-sketches = st.lists(st.tuples(st.integers(0, 1), moves, st.integers(1, 9)), min_size=2, max_size=4)
+actions = st.lists(st.sampled_from([PLAIN_PASS, NATURAL, keeping(1), keeping(2), keeping(3)]), min_size=1, max_size=3)
+sketches = st.lists(st.tuples(st.integers(0, 1), actions, st.integers(1, 9)), min_size=2, max_size=4)
 
 
 @settings(max_examples=4, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(sketches, st.integers(2, 3), st.integers(0, 2**32))
 def test_random_schedules(pool, sketches, slots, seed):
-    decoder, truths = pool
-    tracks = [
-        Track("drawn", truths[which], moves, limit=7, stop=tuple(truths[which].tokens[stop : stop + 1]))
-        for which, moves, stop in sketches
+    decoder, baselines = pool
+    sequences = [
+        Sequence("drawn", baselines[which], actions, limit=7, stop=tuple(baselines[which].tokens[stop : stop + 1]))
+        for which, actions, stop in sketches
     ]
-    judge, _ = schedule_gate.hold(decoder, [solo(tracks[0]), weave("drawn", tracks, slots, random.Random(seed), 0.3)])
-    assert judge.failures == {} and min(judge.compared[name] for name in (PLAIN_RUN, ALONE, CACHE)) > 0
+    checker, _ = schedule_gate.play_and_check(
+        decoder, [alone(sequences[0]), interleave("drawn", sequences, slots, random.Random(seed), 0.3)]
+    )
+    assert checker.failures == {} and min(checker.compared[name] for name in (PLAIN_RUN, ALONE, CACHE)) > 0
 
 
-def test_a_track_that_the_gate_draws_passes(pool):
-    decoder, truths = pool
-    track = Composer(decoder, truths[1].prompt).drawn("drawn", random.Random(0), 2)
-    judge, _ = schedule_gate.hold(decoder, [solo(track)])
-    assert judge.failures == {} and judge.compared[CACHE] > 0
+def test_a_sequence_that_the_gate_draws_passes(pool):
+    decoder, baselines = pool
+    sequence = Composer(decoder, baselines[1].prompt).drawn("drawn", random.Random(0), 2)
+    checker, _ = schedule_gate.play_and_check(decoder, [alone(sequence)])
+    assert checker.failures == {} and checker.compared[CACHE] > 0
 
 
 @pytest.mark.parametrize(
@@ -113,16 +133,20 @@ def test_a_track_that_the_gate_draws_passes(pool):
         "rejected_tokens_stay_in_history",
     ],
 )
-def test_a_planted_fault_fails_its_clause(narrow, device, name):
+def test_an_injected_fault_fails_its_clause(narrow, device, name):
     with MUTANTS[name].plant():
-        clauses = MUTANTS[name].trial(Request(narrow, device))
+        clauses = MUTANTS[name].trial(Request(narrow, device, depth=1))
     assert MUTANTS[name].expected in [clause.name for clause in clauses if clause.verdict == "fail"]
 
 
 def test_the_decoder_refuses_a_pass_that_cannot_run(narrow, device):
     decoder = Decoder(Engine(narrow, EngineConfig(ctx=4, slots=2, depth=2), device))
     decoder.start(0, [1, 2])
-    for kinds, depth, cause in (({1: PLAIN}, 0, "no text"), ({0: DRAFTED}, 2, "no room"), ({0: DRAFTED}, 3, "up to 2")):
+    for kinds, depth, cause in (
+        ({1: PLAIN}, 0, "no text"),
+        ({0: DRAFTED}, 2, "too little context"),
+        ({0: DRAFTED}, 3, "up to 2"),
+    ):
         with pytest.raises(BadInput, match=cause):
             decoder.step(kinds, depth)
 

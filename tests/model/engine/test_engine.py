@@ -69,9 +69,9 @@ from tapgate.model.device import select_device
 device = select_device("cpu")
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import open_model
-from tapgate.model.memory.plan import Setup
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.taps.stepper import Tapper
-engine = Engine(open_model(sys.argv[1]), Setup(ctx=8, depth=1), device)
+engine = Engine(open_model(sys.argv[1]), EngineConfig(ctx=8, depth=1), device)
 engine.prefill(0, [1, 2, 3])
 taps = Tapper(engine).trunk(0, [4, 5])
 print(hashlib.sha256(b"".join(tap.numpy().tobytes() for tap in taps.values())).hexdigest())

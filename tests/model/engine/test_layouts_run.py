@@ -14,7 +14,7 @@ def logits(model, device):
     """Of the trunk and of the draft."""
     tapper = Tapper(Engine(model, EngineConfig(ctx=16, depth=2, chunk=16), device))
     trunk = tapper.trunk(0, [200, 150, 270], tapped=False)
-    return trunk["result_output"], tapper.walk(tapped=False)["draft.result_output"]
+    return trunk["result_output"], tapper.draft(tapped=False)["draft.result_output"]
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tapgate.gates.sampling import reference
-from tapgate.gates.sampling import sampler_clauses as alone
+from tapgate.gates.sampling import reference, sampler_clauses
 from tapgate.model.errors import BadInput
 from tapgate.model.generate.sampling_params import GREEDY, MODEL_CARD, Sampling, resolve
 
@@ -32,16 +31,16 @@ def test_any_settings_match_the_reference(device, vocab, chosen, seed, tied):
     logits = rng.normal(0, 4, (len(chosen), vocab)).astype(np.float32)
     logits = np.round(logits / 4) if tied else logits
     history = rng.choice(np.argsort(-logits[0])[:3], rng.integers(1, 12)).tolist()
-    for draw in alone.draw_rows(device, logits, history, int(rng.integers(len(history) + 1)), chosen):
+    for draw in sampler_clauses.draw_rows(device, logits, history, int(rng.integers(len(history) + 1)), chosen):
         assert reference.check(draw, str(draw.sampling)) is None
 
 
 def test_a_row_draws_the_same_alone_and_beside_others(device):
     chosen = [GREEDY, MODEL_CARD, Sampling(1.0, top_p=0.9, seed=3)]
     logits = np.random.default_rng(0).normal(0, 2, (3, 1500)).astype(np.float32)
-    together = alone.draw_rows(device, logits, [1, 2, 3], 2, chosen)
+    together = sampler_clauses.draw_rows(device, logits, [1, 2, 3], 2, chosen)
     for row, beside in enumerate(together):
-        (single,) = alone.draw_rows(device, logits[row : row + 1], [1, 2, 3], 2, chosen[row : row + 1])
+        (single,) = sampler_clauses.draw_rows(device, logits[row : row + 1], [1, 2, 3], 2, chosen[row : row + 1])
         assert (single.token, single.kept) == (beside.token, beside.kept)
         assert np.array_equal(single.scores, beside.scores)
 
@@ -50,18 +49,18 @@ def test_a_row_draws_the_same_alone_and_beside_others(device):
 def test_logits_that_are_not_finite_keep_nothing_and_still_give_a_valid_token(device, bad):
     logits = np.zeros((3, 40), dtype=np.float32)
     logits[:, 7] = bad
-    draws = alone.draw_rows(device, logits, [7], 1, [GREEDY, replace(MODEL_CARD, top_k=3), Sampling(1.0)])
+    draws = sampler_clauses.draw_rows(device, logits, [7], 1, [GREEDY, replace(MODEL_CARD, top_k=3), Sampling(1.0)])
     assert [(draw.kept, 0 <= draw.token < 40) for draw in draws] == [(0, True)] * 3
 
 
 @pytest.mark.needs_gpu
 def test_the_sampler_at_the_released_vocabulary(device):
-    assert alone.filters_match_the_reference(device, 248_320, seed=1).failure is None
+    assert sampler_clauses.filters_match_the_reference(device, 248_320, seed=1).failure is None
 
 
 def test_the_reference_refuses_each_kind_of_wrong_draw(device):
     logits = np.linspace(2, -2, 30, dtype=np.float32)[None]
-    (draw,) = alone.draw_rows(device, logits, [0, 1], 2, [replace(MODEL_CARD, top_k=5, top_p=1)])
+    (draw,) = sampler_clauses.draw_rows(device, logits, [0, 1], 2, [replace(MODEL_CARD, top_k=5, top_p=1)])
     assert reference.check(draw, "") is None
     assert "penalised logit" in reference.check(replace(draw, scores=draw.logits), "").message
     assert "filters kept 6" in reference.check(replace(draw, kept=6), "").message
@@ -69,7 +68,7 @@ def test_the_reference_refuses_each_kind_of_wrong_draw(device):
     assert "behind" in reference.check(replace(draw, token=2 if draw.token != 2 else 3), "").message
 
 
-@pytest.mark.parametrize("sampling", [each for each in alone.FILTERS if not each.greedy], ids=str)
+@pytest.mark.parametrize("sampling", [each for each in sampler_clauses.FILTERS if not each.greedy], ids=str)
 def test_the_reference_gives_llama_cpps_distribution(sampling):
     llama = pytest.importorskip("llama_cpp")
     logits = np.random.default_rng(1).normal(0, 3, 500).astype(np.float32)

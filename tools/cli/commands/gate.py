@@ -2,8 +2,10 @@
 
 import functools
 import sys
-from collections.abc import Callable
-from contextlib import closing
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +42,16 @@ def _embedded_set(model: "ModelFile") -> Path | None:
     from tapgate.refsets.defaults import MODEL, REFSET
 
     return REFSET if model.identity() == open_model(MODEL).identity() else None
+
+
+@contextmanager
+def _awkward_model(device: Device) -> Iterator[Path]:
+    """The taps gate's second model, generated for this run."""
+    from tapgate.gates.taps.awkward import sizes
+    from tapgate.tools.fixture import tiny_model
+
+    with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
+        yield Path(tiny_model(Path(folder) / "awkward.gguf", realistic=True, **sizes(device)).path)
 
 
 def _may_run_in_parallel(request: "Request", limit: int) -> bool:
@@ -132,7 +144,7 @@ def command(
     """Run gates on the Triton engine, or on a running server.
 
     GATE is taps, schedule, sampling or placement (these four by default), mutants, gpu-tests, weights or server.
-    On the CPU the same kernels run in Triton's interpreter.
+    With no GPU, the kernels run in Triton's interpreter.
     """
     from tapgate.gates.request import Request
 
@@ -161,6 +173,8 @@ def command(
     if limit is None:
         limit = GPU_TIME_LIMIT if chosen.is_gpu else 0
     notice(f"gating {Path(model.path).name} on {chosen.description}")
-    with gpu_lock(chosen, wait, notice):
+    with_awkward = "mutants" in names or ("taps" in names and embedded is not None)
+    with gpu_lock(chosen, wait, notice), _awkward_model(chosen) if with_awkward else nullcontext() as awkward:
+        request = replace(request, awkward=awkward)
         _run(names, request, limit, report, output, end)
     sys.exit(end())
