@@ -1,15 +1,17 @@
 """Compile every kernel for several GPUs, with no GPU, and hold its shared memory to each GPU's limit.
 
-Run as `python -m tapgate.tools.compile_check [CAPABILITY...]`, in a process that does not interpret.
+Run as `python -m tapgate.tools.compile_check [--types] [CAPABILITY...]`, in a process that does not interpret.
 """
 
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import click
+import joblib
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -18,11 +20,13 @@ from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
+from tapgate.model.files.gguf.types import TYPES
 from tapgate.model.generate.sampling_params import Sampling
 from tapgate.model.generate.speculative import DRAFTED, Decoder, NotFinite
 from tapgate.tools.fixture import PRESETS, Recipe, resized, write_fixture
 
-SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 120: 99 << 10}  # the most that one block may use, by compute capability
+# The most that one block may use, by compute capability.
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
 
 class _AbsentGpu:
@@ -56,11 +60,13 @@ def compiling(capability: int) -> Iterator[list[tuple[Launch, Any]]]:
         yield kernels
 
 
-def full_width_model(folder: Path) -> ModelFile:
-    """35B-A3B's widths and types, with one layer of each kind."""
+def full_width_model(path: Path, kind: str | None) -> ModelFile:
+    """35B-A3B's widths and types, with one layer of each kind; or a smaller model whose matrices are all `kind`."""
     spec = resized(PRESETS["35B-A3B"].spec, recurrent=(True, False), experts=16, vocab=4096)
-    write_fixture(folder / "model.gguf", Recipe(spec))
-    return open_model(folder / "model.gguf")
+    if kind:
+        spec = resized(spec, recurrent=(False,), heads=8, experts=8, vocab=512)
+    write_fixture(path, Recipe(spec, {"*": kind} if kind else {}))
+    return open_model(path)
 
 
 def launch_everything(model: ModelFile) -> None:
@@ -73,19 +79,47 @@ def launch_everything(model: ModelFile) -> None:
         decoder.step({0: DRAFTED})
 
 
-def main(capabilities: list[int]) -> int:
-    too_large = 0
+@contextmanager
+def _one_shape_of_each_reader() -> Iterator[None]:
+    """Drop launches that decode no weights, and those that differ from an earlier one only in their sizes."""
+    seen = set()
+
+    def first_only(call: Launch, proceed: Callable[[Launch], None]) -> None:
+        form = (call.name, *(argument is None for argument in call.args))
+        if form not in seen and any("DECODE" in name for name in call.kernel.arg_names):
+            seen.add(form)
+            proceed(call)
+
+    with intercept(first_only):
+        yield
+
+
+def shared_memory(capability: int, kind: str | None = None) -> list[tuple[str, int]]:
+    """Each kernel's name and bytes. With `kind`, only the kernels that decode weights, for that type."""
     with tempfile.TemporaryDirectory() as folder:
-        model = full_width_model(Path(folder))
-        for capability in capabilities:
-            with compiling(capability) as kernels:
-                launch_everything(model)
-            for call, kernel in kernels:
-                fits = kernel.metadata.shared <= SHARED_MEMORY[capability]
-                too_large += not fits
-                print(f"sm_{capability} {call.name} {kernel.metadata.shared} {'fits' if fits else 'TOO LARGE'}")
-    return 1 if too_large else 0
+        model = full_width_model(Path(folder) / "model.gguf", kind)
+        with compiling(capability) as kernels, _one_shape_of_each_reader() if kind else nullcontext():
+            launch_everything(model)
+    return [(call.name, kernel.metadata.shared) for call, kernel in kernels]
+
+
+@click.command()
+@click.argument("capabilities", nargs=-1, type=click.Choice([str(each) for each in SHARED_MEMORY]))
+@click.option("--types", is_flag=True, help="Also compile the kernels that decode weights for every type.")
+@click.option("--type", "chosen", multiple=True, type=click.Choice(list(TYPES)), help="Compile only those, for one.")
+def main(capabilities: tuple[str, ...], types: bool, chosen: tuple[str, ...]) -> None:
+    """Exit 1 if a kernel needs more shared memory than a GPU of these compute capabilities has; by default, of all."""
+    kinds = chosen or ((None, *TYPES) if types else (None,))
+    jobs = [(int(capability), kind) for capability in capabilities or SHARED_MEMORY for kind in kinds]
+    parallel = joblib.Parallel(min(len(jobs), joblib.cpu_count()), return_as="generator")
+    results, too_large = parallel(joblib.delayed(shared_memory)(*job) for job in jobs), 0
+    for (capability, kind), kernels in zip(jobs, results, strict=True):
+        for name, nbytes in kernels:
+            fits = nbytes <= SHARED_MEMORY[capability]
+            too_large += not fits
+            click.echo(f"sm_{capability} {name} {kind or 'mix'} {nbytes} {'fits' if fits else 'TOO LARGE'}")
+    sys.exit(1 if too_large else 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main([int(argument) for argument in sys.argv[1:]] or list(SHARED_MEMORY)))
+    main()

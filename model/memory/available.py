@@ -1,10 +1,7 @@
 """How much memory the GPU and the host have free, and holding the process to a share of the GPU."""
 
-import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from tapgate.model.device import Device
@@ -21,37 +18,17 @@ class OutOfMemory(BadInput):
     """The GPU ran out of memory, or the process out of its memory budget."""
 
 
-@dataclass(frozen=True)
-class Gpu:
-    """A GPU as the driver lists it."""
-
-    name: str
-    free: int
-
-
-def query_gpu(index: int = 0) -> Gpu | None:
-    """Ask nvidia-smi about the GPU that CUDA calls `index`, without making a context. None if there is none."""
-    wanted = str(index)
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in visible.split(",") if name.strip()]
-        if index >= len(names):
-            return None
-        wanted = names[index]
-    command = ["nvidia-smi", f"--id={wanted}", "--query-gpu=name,memory.free", "--format=csv,noheader,nounits"]
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
-        name, free = answer.strip().rsplit(",", 1)
-        return Gpu(name, int(free) * MIB)
-    except (OSError, subprocess.SubprocessError, ValueError):
-        return None
+class CannotPin(BadInput):
+    """The driver would not pin the host memory for offloaded experts. No query gives its limit beforehand."""
 
 
 def free_gpu_memory(device: Device) -> int:
-    """What this process can still allocate on a GPU."""
+    """What this process can still allocate on a GPU. With unified memory, CUDA's own figure omits the page cache."""
     import torch
 
     torch.cuda.empty_cache()
-    return max(0, torch.cuda.mem_get_info(device.name)[0] - LATE_CONTEXT_BYTES)
+    shared = free_host_memory() if device.unified else None
+    return max(0, (torch.cuda.mem_get_info(device.name)[0] if shared is None else shared) - LATE_CONTEXT_BYTES)
 
 
 def free_host_memory(root: Path = Path("/")) -> int | None:

@@ -61,13 +61,19 @@ def place(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, device: D
         gpu_budget = free if gpu_budget is None else min(gpu_budget, free)
     host_budget = free_host if budget.host is None else budget.host
     placed = fit(model, setup, MemoryBudget(gpu_budget, host_budget, budget.n_cpu_moe), reserve)
-    both = placed.plan.gpu_bytes + placed.plan.host_bytes
-    if not device.is_gpu and free_host is not None and both > free_host:
-        raise BadInput(
-            f"on the CPU the GPU's share is in host memory too: {describe(placed.setup)} needs "
-            f"{format_size(both)}, and {format_size(free_host)} is available"
-        )
+    if device.unified or not device.is_gpu:
+        check_one_pool(placed, free_host, "with unified memory" if device.unified else "on the CPU")
     return placed
+
+
+def check_one_pool(placed: Placement, free: int | None, where: str) -> None:
+    """Where the GPU's share is in host memory too, offload frees nothing, and both shares must fit together."""
+    both = placed.plan.gpu_bytes + placed.plan.host_bytes
+    if free is not None and both > free:
+        raise BadInput(
+            f"{where} the GPU's share is in host memory too: {describe(placed.setup)} needs "
+            f"{format_size(both)}, and {format_size(free)} is available"
+        )
 
 
 def fit(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: int = 0) -> Placement:

@@ -15,6 +15,7 @@ from tapgate.tools.bench.results import LLAMA_BENCH, LLAMA_SERVER, Decode, Figur
 from tapgate.tools.bench.workload import Workload
 
 BENCH_SECONDS = 3600
+SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")  # no flag or variable turns it off
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class LlamaCpp:
         runs = {LLAMA_BENCH: partial(self._bench, work, n_cpu_moe, results)}
         for depth in self.depths:
             runs[f"{LLAMA_SERVER} at depth {depth}"] = partial(self._serve, work, n_cpu_moe, results, depth)
+        if self.depths and os.path.exists(SYSTEM_CONFIG):
+            results.notices.append(
+                f"{SYSTEM_CONFIG} exists, and {LLAMA_SERVER} takes defaults from it, so its figures may not be those "
+                "of llama.cpp's own defaults: move the file away for a clean baseline"
+            )
         notices = len(results.notices)
         for name, run in runs.items():
             progress(f"running {name}")
@@ -52,22 +58,18 @@ class LlamaCpp:
 
     def _command(self, name: str, n_cpu_moe: int) -> list[str]:
         layers = "999" if self.device.is_gpu else "0"
-        command = [
-            str(self.folder.absolute() / name),
-            "-m",
-            str(self.model),
-            "-ngl",
-            layers,
-            "-fa",
-            "on",
-            "-ub",
-            "2048",
-        ]
+        command = [str(self.folder.absolute() / name), "-m", str(self.model)]
+        command += ["-ngl", layers, "-fa", "on", "-ub", "2048"]
         return command + (["-ncmoe", str(n_cpu_moe)] if n_cpu_moe else [])
 
     def _environment(self) -> dict[str, str]:
-        """Only our GPU, the build's own libraries, and no flags from the user's shell."""
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+        """Only our GPU, the build's own libraries, and no settings from the user's shell or config.ini."""
+        environment = {
+            key: value
+            for key, value in os.environ.items()
+            if not key.startswith(("LLAMA_", "GGML_")) or key == "GGML_BACKEND_PATH"
+        }
+        environment["XDG_CONFIG_HOME"] = os.devnull
         libraries = [str(self.folder.absolute()), environment.get("LD_LIBRARY_PATH")]
         environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
         gpu = self.device.name.partition(":")[2]

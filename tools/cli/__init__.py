@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from tapgate.gates.report.provenance import versions
+from tapgate.model.device import as_absent
 from tapgate.model.errors import Absent, BadInput, Busy, TapgateError
 from tapgate.refsets.errors import TapSetError
 from tapgate.tools.cli.console import notice, print_json_error
@@ -32,6 +33,7 @@ PIPE_CLOSED = 141
 
 def _expected(error: Exception) -> tuple[str, int] | None:
     """The message and exit code of an error that is no bug of ours."""
+    error = as_absent(error) or error
     first_line = next(iter(str(error).splitlines()), "")
     if isinstance(error, TapgateError | TapSetError):
         return str(error), error.exit_code

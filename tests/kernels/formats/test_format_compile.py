@@ -19,7 +19,7 @@ for type in TYPES:
 """
 
 
-def test_every_decoder_compiles_for_a_card():
+def test_every_decoder_compiles_for_a_gpu():
     """The compiler refuses much that the interpreter takes, and it sees the branches that only a GPU runs."""
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, "-P", "-c", SCRIPT], env=environment, capture_output=True, text=True)

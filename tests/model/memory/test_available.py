@@ -1,7 +1,7 @@
-import os
-
 import pytest
+import torch
 
+from tapgate.model.device import Device
 from tapgate.model.errors import BadInput
 from tapgate.model.memory import available
 from tapgate.model.memory.units import exact_size, format_size, parse_size
@@ -73,21 +73,15 @@ def test_free_host_memory_obeys_a_version_1_cgroup_mounted_at_its_own_level(tmp_
     assert available.free_host_memory(machine(tmp_path, files)) == 3 * GIB
 
 
-def test_a_gpu_is_found_by_its_cuda_index(tmp_path, monkeypatch):
-    program = tmp_path / "nvidia-smi"
-    program.write_text(
-        '#!/bin/sh\ncase $1 in --id=3) echo "Card, Inc, 2048";; --id=4) echo "M, [N/A]";; *) exit 6;; esac\n'
-    )
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,3,4")
-    assert [available.query_gpu(index) for index in range(4)] == [None, available.Gpu("Card, Inc", 2 * GIB), None, None]
+def test_unified_memory_counts_the_page_cache_as_free(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (2 * GIB, 128 * GIB))
+    monkeypatch.setattr(available, "free_host_memory", lambda: 100 * GIB)
+    free = [available.free_gpu_memory(Device("cuda:0", "a GPU", unified)) for unified in (False, True)]
+    assert [size + available.LATE_CONTEXT_BYTES for size in free] == [2 * GIB, 100 * GIB]
 
 
 @pytest.mark.needs_gpu
 def test_a_held_process_cannot_outgrow_its_budget(device):
-    import torch
-
     torch.cuda.empty_cache()
     with (
         pytest.raises(BadInput, match="outgrew the GPU budget"),

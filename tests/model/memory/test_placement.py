@@ -93,3 +93,5 @@ def test_the_machine_sets_the_budgets_that_are_not_given(small, monkeypatch):
         place(small, EngineConfig(), MemoryBudget(), gpu)
     with pytest.raises(BadInput, match="on the CPU"):
         place(small, EngineConfig(), MemoryBudget(), INTERPRETER)
+    with pytest.raises(BadInput, match="with unified memory"):
+        place(small, EngineConfig(), MemoryBudget(host=GIB), replace(gpu, unified=True))

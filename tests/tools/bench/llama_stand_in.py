@@ -61,7 +61,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    log(argv=[PROGRAM.name, *sys.argv[1:]], pid=os.getpid(), flags=[key for key in os.environ if "LLAMA_ARG" in key])
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "llama.cpp", "config.ini")
+    flags = [key for key in os.environ if key.startswith(("LLAMA_ARG", "GGML_"))] + [str(config)] * config.exists()
+    log(argv=[PROGRAM.name, *sys.argv[1:]], pid=os.getpid(), flags=flags)
     if FAULT == "no model":
         sys.exit("failed to load model")
     if PROGRAM.name == "llama-bench":

@@ -6,6 +6,7 @@ import pytest
 
 from tapgate.model.device import INTERPRETER
 from tapgate.model.errors import Absent
+from tapgate.tools.bench import llama_cpp
 from tapgate.tools.bench.llama_cpp import LlamaCpp
 from tapgate.tools.bench.results import LLAMA_BENCH, LLAMA_SERVER, Figure, Results
 from tapgate.tools.bench.workload import Workload
@@ -65,6 +66,23 @@ def test_a_failing_program_is_named_and_stopped(llama, monkeypatch, fault, cause
     assert all(cause in notice for notice in results.notices) and results.notices
     assert bool(results.decode) == (fault != "no model")
     assert_all_ended(log)
+
+
+@pytest.mark.parametrize("variable", ["HOME", "XDG_CONFIG_HOME"])
+def test_the_users_settings_do_not_reach_the_baseline(llama, tmp_path, monkeypatch, variable):
+    (tmp_path / ".config/llama.cpp").mkdir(parents=True)
+    (tmp_path / ".config/llama.cpp/config.ini").write_text("[*]\ncache-type-k = q4_0\n")
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.setenv(variable, str(tmp_path if variable == "HOME" else tmp_path / ".config"))
+    monkeypatch.setenv("GGML_CUDA_DISABLE_GRAPHS", "1")
+    assert [entry["flags"] for entry in measure(llama, depths=(0,))[2] if "argv" in entry] == [[]] * 3
+
+
+def test_the_machines_config_cannot_be_turned_off_so_it_is_named(llama, tmp_path, monkeypatch):
+    (config := tmp_path / "config.ini").write_text("[*]\nthreads = 1\n")
+    monkeypatch.setattr(llama_cpp, "SYSTEM_CONFIG", config)
+    whole, results, _ = measure(llama, depths=(0,))
+    assert whole and [str(config) in notice for notice in results.notices] == [True]
 
 
 def test_a_missing_program_is_absent(llama):

@@ -4,7 +4,7 @@ import sys
 
 from click.testing import CliRunner
 
-from tapgate.model.memory import available
+from tapgate.model.memory import available, driver
 from tapgate.tools.cli import main
 
 GIB = 1 << 30
@@ -27,13 +27,23 @@ def test_items_add_up_and_the_floor_is_exact(full_size_path):
 
 
 def test_the_default_budget_is_the_free_memory_less_the_context(small, monkeypatch):
-    monkeypatch.setattr(available, "query_gpu", lambda index: available.Gpu("Some GPU", 8 * GIB))
+    monkeypatch.setattr(driver, "query_gpu", lambda index: driver.Gpu("Some GPU", 8 * GIB))
     assert json.loads(plan("-m", small.path, "--json").stdout)["room_bytes"] == 8 * GIB - available.CONTEXT_BYTES
     assert "free on Some GPU" in plan("-m", small.path).stdout
 
 
+def test_unified_memory_is_one_pool_that_offload_cannot_stretch(full_size_path, monkeypatch):
+    monkeypatch.setattr(driver, "query_gpu", lambda index: driver.Gpu("GB10", None))
+    monkeypatch.setattr(available, "free_host_memory", lambda: 100 * GIB)
+    found = json.loads(plan("-m", full_size_path, "--json").stdout)
+    assert (found["card"], found["room_bytes"], found["n_cpu_moe"]) == ("GB10", 100 * GIB - available.CONTEXT_BYTES, 0)
+    monkeypatch.setattr(available, "free_host_memory", lambda: 16 * GIB)
+    refused = plan("-m", full_size_path, "--json")
+    assert refused.exit_code == 2 and "unified memory" in refused.stderr and not json.loads(refused.stdout)["fits"]
+
+
 def test_needs_no_gpu_unless_one_is_named(small, monkeypatch):
-    monkeypatch.setattr(available, "query_gpu", lambda index: None)
+    monkeypatch.setattr(driver, "query_gpu", lambda index: None)
     assert "no GPU" in plan("-m", small.path).stdout
     assert plan("-m", small.path, "--device", "cuda:1").exit_code == 69
 

@@ -148,10 +148,8 @@ def _measure(
     from tapgate.tools.bench import gpu, suite
     from tapgate.tools.bench.type_rates import type_rates
 
-    budget, llama = (
-        MemoryBudget(flags["gpu_memory"], flags["host_memory"], flags["n_cpu_moe"]),
-        _llama(model, device, work, flags),
-    )
+    budget = MemoryBudget(flags["gpu_memory"], flags["host_memory"], flags["n_cpu_moe"])
+    llama = _llama(model, device, work, flags)
     engines = {} if flags["types"] else suite.place_engines(model, work, budget, device)
     with memory_cap(budget.gpu, device):
         results.copy_bytes_per_s = gpu.copy_rate(device, budget.gpu)

@@ -158,8 +158,8 @@ def command(
         raise BadInput("this run requires a GPU: leave out --device cpu, or use `tapgate gate`")
     wanted = "cuda" if require_gpu and device == "auto" else device
     chosen = select_device(wanted) if engine_gates else find_device(wanted)
-    if not engine_gates and not chosen.is_gpu:  # only the oracle runs here, and it needs no Triton
-        chosen = Device("cpu", "CPU")
+    if chosen.notice:
+        notice(chosen.notice)
     record = RecordWriter(evidence) if evidence else None
     embedded = _embedded_set(model)
     request = Request(model, chosen, refset or embedded, progress=notice, server=server, **flags)

@@ -7,9 +7,9 @@ import click
 from tapgate.gates.report.text import printable
 from tapgate.model.device import gpu_index
 from tapgate.model.engine.config import EngineConfig, choose_depth
-from tapgate.model.errors import Absent
+from tapgate.model.errors import Absent, BadInput
 from tapgate.model.file import ModelFile
-from tapgate.model.memory import available, placement
+from tapgate.model.memory import available, driver, placement
 from tapgate.model.memory.placement import MemoryBudget, Placement
 from tapgate.model.memory.units import exact_size, format_size
 from tapgate.tools.cli import options
@@ -55,13 +55,10 @@ def command(
     """
     depth, why_plain = choose_depth(model, depth)
     setup = EngineConfig(ctx=ctx or min(EngineConfig.ctx, model.spec.context), slots=parallel or 1, depth=depth)
-    index = gpu_index(device)
-    gpu = available.query_gpu(index) if index is not None and gpu_memory is None else None
-    if gpu:
-        gpu_memory = max(0, gpu.free - available.CONTEXT_BYTES)
-    elif gpu_memory is None and device.startswith("cuda"):
-        raise Absent(f"nvidia-smi lists no GPU {device}: give --gpu-memory to plan without one")
-    budget = MemoryBudget(gpu_memory, available.free_host_memory() if host_memory is None else host_memory, n_cpu_moe)
+    gpu, free_host = _find_gpu(device) if gpu_memory is None else None, available.free_host_memory()
+    if gpu and (free := free_host if gpu.free is None else gpu.free) is not None:
+        gpu_memory = max(0, free - available.CONTEXT_BYTES)
+    budget = MemoryBudget(gpu_memory, free_host if host_memory is None else host_memory, n_cpu_moe)
     for line in filter(None, [*model.notices, why_plain]):
         notice(line)
     if setup.ctx > model.spec.context:
@@ -82,7 +79,9 @@ def command(
     }
     try:
         placed = placement.fit(model, setup, budget)
-    except placement.UnderFloor as refusal:
+        if gpu and gpu.free is None:
+            placement.check_one_pool(placed, gpu_memory, "with unified memory")
+    except BadInput as refusal:
         if as_json:
             print_json(document | {"fits": False, "error": str(refusal), "exit_code": refusal.exit_code})
         raise
@@ -91,6 +90,14 @@ def command(
         print_json(document)
     else:
         click.echo("\n".join([printable(f"{model.path.name}, {placement.describe(setup)}"), "", *_lines(document)]))
+
+
+def _find_gpu(device: str) -> driver.Gpu | None:
+    index = gpu_index(device)
+    gpu = None if index is None else driver.query_gpu(index)
+    if gpu is None and device.startswith("cuda"):
+        raise Absent(f"NVIDIA's driver lists no GPU {device}: give --gpu-memory to plan without one")
+    return gpu
 
 
 def _placed(placed: Placement) -> dict[str, Any]:
@@ -115,13 +122,12 @@ def _lines(plan: dict[str, Any]) -> list[str]:
     rows.append(["total", format_size(plan["card_bytes"]), format_size(plan["host_bytes"]), ""])
     gpu_budget, host_budget = plan["room_bytes"], plan["host_room_bytes"]
     source = f", free on {plan['card']} less the context" if plan["card"] else ""
+    given = "no GPU; give --gpu-memory to plan for one" if gpu_budget is None else format_size(gpu_budget) + source
     facts = {
         "placement": f"--n-cpu-moe {plan['n_cpu_moe']}, and prefill takes {plan['chunk']:,} rows at a time",
         "GPU floor": exact_size(plan["floor_bytes"]),
         "no offload from": exact_size(plan["resident_bytes"]),
-        "GPU budget": "no GPU; give --gpu-memory to plan for one"
-        if gpu_budget is None
-        else format_size(gpu_budget) + source,
+        "GPU budget": given,
         "CUDA context": f"allow {format_size(plan['cuda_context_bytes'])} besides the budget",
         "host floor": exact_size(plan["host_floor_bytes"]) + (" at this GPU budget" if gpu_budget else ""),
         "host budget": "unknown" if host_budget is None else format_size(host_budget),
