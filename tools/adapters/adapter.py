@@ -114,7 +114,12 @@ class Adapter(ABC):
     def tap(self, stem: str, array: Any) -> None:
         """Emit a tap of the running layer, given in the framework's own type and order."""
         name = f"{stem}-{self.layer}"
-        self._emit(name, lambda: self.orders.read(lambda: self.to_torch(array), name, self.rows, self.spec))
+
+        def read() -> Tensor:
+            rows_first = self.orders.rows_first(self.to_torch(array), name, self.spec)
+            return self.orders.reordered(rows_first, name, self.rows, self.spec)
+
+        self._emit(name, read)
 
     def hook(self, module: Any, before: Before | None = None, after: After | None = None) -> None:
         self._undo.callback(self.watch(module, before, after))

@@ -1,10 +1,12 @@
 """The adapters' public calls, for a model that is already loaded and may have been modified."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+
+from torch import Tensor
 
 from tapgate.model.file import ModelFile, open_model
 from tapgate.model.text.prompts import check_prompt
@@ -39,15 +41,17 @@ def record(
 def hooked(network: Any, model: ModelSource) -> Iterator[Recorder]:
     """Hook `network` until the block ends, for passes that the caller runs, one sequence at a time.
 
-    with hooked(network, "checkpoint") as recorder, recorder.step(tokens):
-        network(tokens)
+    `model` is as in `record`. Each pass goes inside a step of the recorder:
+
+        with hooked(network, "checkpoint") as recorder, recorder.step(tokens):
+            network(tokens)
     """
     adapter = adapter_named(framework_of(network))(network, _opened(model).spec)
     producer, precision = adapter.declare()
     recorder = Recorder()
     recorder.info = replace(recorder.info, producer=producer, precision=precision)
 
-    def emit(name: str, read: Any) -> None:
+    def emit(name: str, read: Callable[[], Tensor]) -> None:
         recorder.tap(name, read())
 
     with adapter.hooks(emit):

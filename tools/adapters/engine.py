@@ -1,5 +1,6 @@
 """An adapter as an engine that the dumper can drive."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,22 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from tapgate.model.errors import BadInput
+from tapgate.model.errors import Absent, BadInput
 from tapgate.model.file import ModelFile
 from tapgate.refsets.steps import Step
 from tapgate.tools.adapters.adapter import Adapter
 from tapgate.tools.dump.engine import Offer, Progress, cuda_index
 
+_ADAPTERS = {
+    "transformers": "tapgate.tools.adapters.transformers:TransformersAdapter",
+    "mlx": "tapgate.tools.adapters.mlx:MlxAdapter",
+}
+
 
 def adapter_named(framework: str) -> type[Adapter]:
     """Each adapter imports its framework, so only the one that is needed is imported."""
-    if framework == "mlx":
-        from tapgate.tools.adapters.mlx import MlxAdapter
-
-        return MlxAdapter
-    from tapgate.tools.adapters.transformers import TransformersAdapter
-
-    return TransformersAdapter
+    try:
+        adapter: type[Adapter] = pkgutil.resolve_name(_ADAPTERS[framework])
+    except ImportError as error:
+        raise Absent(f"cannot load {framework}: {error} (pip install 'tapgate[{framework}]')") from None
+    return adapter
 
 
 def framework_of(network: Any) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 import torch
+from mlx.utils import tree_map_with_path
+from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import load_config, load_model
 from torch import Tensor
 
@@ -17,9 +19,33 @@ from tapgate.refsets.foreign.reorder import Orders
 from tapgate.refsets.source import DeclaredPrecision, Producer
 from tapgate.refsets.steps import Step
 from tapgate.tools.adapters.adapter import Adapter, After, Before
-from tapgate.tools.dump.engine import Progress
+from tapgate.tools.dump.engine import Progress, cuda_index
 
 _DTYPES = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
+
+
+class _SwitchLinearInF32(SwitchLinear):
+    def __call__(self, x: mx.array, *arguments: Any, **keywords: Any) -> mx.array:
+        return super().__call__(x.astype(mx.float32), *arguments, **keywords).astype(x.dtype)
+
+
+def _select_device(device: str) -> None:
+    if (index := cuda_index(device)) is not None:
+        if not mx.cuda.is_available() or index >= mx.device_count(mx.gpu):
+            raise Absent(f"no GPU {device}: this build of MLX does not see it")
+        mx.set_default_device(mx.Device(mx.gpu, index))
+    elif device == "cpu":
+        mx.set_default_device(mx.cpu)
+
+
+def _cast(network: Any, dtype: mx.Dtype) -> None:
+    """As mlx-lm's converter casts: the model says which of its floats keep their type."""
+
+    def cast(path: str, values: mx.array) -> mx.array:
+        floating = mx.issubdtype(values.dtype, mx.floating)
+        return values.astype(dtype) if floating and network.cast_predicate(path) else values
+
+    network.update(tree_map_with_path(cast, network.parameters()))
 
 
 class MlxAdapter(Adapter):
@@ -34,13 +60,7 @@ class MlxAdapter(Adapter):
 
     @staticmethod
     def load(model: ModelFile, device: str, dtype: str | None, progress: Progress) -> Any:
-        if device == "cpu":
-            mx.set_default_device(mx.cpu)
-        elif device != "auto":
-            index = int(device.partition(":")[2] or 0)
-            if not mx.cuda.is_available() or index >= mx.device_count(mx.gpu):
-                raise Absent(f"no GPU {device}: this build of MLX does not see it")
-            mx.set_default_device(mx.Device(mx.gpu, index))
+        _select_device(device)
         try:
             # mlx-lm runs a text-only checkpoint, but knows it only by the multimodal model's type.
             model_type = load_config(model.path)["model_type"].removesuffix("_text")
@@ -48,12 +68,17 @@ class MlxAdapter(Adapter):
         except (OSError, KeyError, ValueError) as error:
             raise BadInput(f"mlx-lm cannot load {model.path}: {str(error)[:400]}") from None
         if dtype:
-            network.set_dtype(_DTYPES[dtype])
+            _cast(network, _DTYPES[dtype])
+        experts = [module for module in network.modules() if type(module) is SwitchLinear]
+        if mx.default_device() == mx.cpu and any(module.weight.dtype != mx.float32 for module in experts):
+            progress("MLX's CPU backend has no 16-bit matmul for routed experts: they run in f32, and are then rounded")
+            for module in experts:
+                object.__setattr__(module, "__class__", _SwitchLinearInF32)
         return network
 
     def declare(self) -> tuple[Producer, DeclaredPrecision]:
-        gain = self.modules["norm"].weight
-        dtype = next(name for name, known in _DTYPES.items() if known == gain.dtype)
+        embedded = self.modules["embed_tokens"](mx.array([0]))  # the table itself may be quantized
+        dtype = next(name for name, known in _DTYPES.items() if known == embedded.dtype)
         build = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in ("mlx-lm", "mlx"))
         backend = "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "cuda"
         return Producer(self.name, build, backend), DeclaredPrecision(dtype, state="f32", kv=dtype)

@@ -51,7 +51,7 @@ class TransformersAdapter(Adapter):
             )
         except ImportError as error:
             raise Absent(f"transformers cannot load {model.path}: {error}") from None
-        except (OSError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             raise BadInput(f"transformers cannot load {model.path}: {error}") from None
         return network.to(chosen.name).eval()
 

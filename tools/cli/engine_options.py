@@ -114,9 +114,9 @@ def say_what_is_left_out(model: ModelFile, engine: ForeignEngine) -> None:
     if not model.spec.has_draft:
         notice(f"the draft is not dumped: {model.no_draft_reason}")
     elif not engine.drafts:
-        notice(f"the draft is not dumped: this {engine.name} has no MTP")
+        notice(f"the draft is not dumped: this build of {engine.name} does not run the MTP layer")
     if not engine.rolls_back:
-        notice(f"no step is rolled back: this {engine.name} cannot roll back a recurrent state")
+        notice(f"no step is rolled back: this build of {engine.name} cannot roll back a recurrent state")
 
 
 @contextmanager

@@ -88,8 +88,8 @@ class Collector:
         return self._logits
 
     @property
-    def missing(self) -> set[str]:
-        return set(self._stored) - self._seen
+    def kept(self) -> set[str]:
+        return self._seen.intersection(self._stored)
 
 
 class HiddenRows:
@@ -165,7 +165,7 @@ def _run(
     _check_steps(steps, engine)
     wanted = wanted_taps(steps, spec, chosen, script.pairing)
     hidden_rows = HiddenRows(steps, script.pairing, spec.width)
-    missing: set[str] = set()
+    kept: set[str] = set()
     with engine.start(model, steps, progress) as session:
         for index, planned in enumerate(steps):
             step = script.filled(planned)
@@ -181,10 +181,9 @@ def _run(
                 raise BadInput(f"step {index} ({describe(step)}): {error}") from None
             if hidden is not None:
                 hidden_rows.note(index, step, hidden)
-            missing |= collector.missing
-            count = len(wanted[index]) - len(collector.missing)
-            progress(f"step {index} of 0-{len(steps) - 1}: {describe(step)}, {count} taps")
-    if missing:
+            kept |= collector.kept
+            progress(f"step {index} of 0-{len(steps) - 1}: {describe(step)}, {len(collector.kept)} taps")
+    if missing := set().union(*wanted) - kept:
         progress(_spanned(missing, spec, engine.name))
     return Info(model.identity(), session.producer, session.precision, script.pairing, layers)
 
@@ -197,9 +196,9 @@ def _check_steps(steps: Sequence[Step], engine: ForeignEngine) -> None:
         if step.prefix_from is not None:
             problem = "resumes from a cached prefix, which a dump cannot replay"
         elif step.graph == "draft" and not drafts:
-            problem = f"is the draft's, and this {engine.name} does not run the draft"
+            problem = f"is the draft's, and this build of {engine.name} does not run the MTP layer"
         elif step.graph == "trunk" and step.keep < step.rows and not rolls_back:
-            problem = f"rejects rows, and this {engine.name} cannot roll back"
+            problem = f"rejects rows, and this build of {engine.name} cannot roll back a recurrent state"
         else:
             continue
         raise BadInput(f"step {index} ({describe(step)}) {problem}")

@@ -34,10 +34,10 @@ def test_an_ambiguous_tap_stops_the_dump():
         taking.offer("l_out-0", rows)
 
 
-def test_a_missing_tap_is_noted_and_missing_logits_stop_the_dump():
+def test_missing_logits_stop_the_dump():
     taking = collector()
     taking.offer("h_nextn", rows)
-    assert taking.missing == {"l_out-0"}
+    assert taking.kept == set()
     with pytest.raises(BadInput, match="gave no result_output"):
         _ = taking.logits
 

@@ -1,9 +1,10 @@
 """Loading a model into llama.cpp, and taking steps in its contexts."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import joblib
@@ -18,6 +19,7 @@ from tapgate.tools.dump.llama.build import Build, find_build
 from tapgate.tools.dump.llama.naming import taps_of
 from tapgate.tools.dump.llama.node import GgmlNode
 from tapgate.tools.dump.llama.shim import Command, LlamaGpu, Shim
+from tapgate.tools.dump.llama.trunk_file import declares_draft, write_trunk
 
 MAX_ROLLBACK = 64  # llama.cpp keeps a whole recurrent state for each row that can be rejected
 
@@ -57,8 +59,12 @@ class LlamaCpp:
 
     @contextmanager
     def start(self, model: ModelFile, steps: Sequence[Step], progress: Progress) -> Iterator["LlamaSession"]:
+        model.require_gguf(self.name)
         build = find_build(self.folder)
-        with closing(Shim(build)) as shim:
+        with closing(Shim(build)) as shim, tempfile.TemporaryDirectory(prefix="tapgate-") as scratch:
+            if not self.drafts and declares_draft(model):
+                progress("copying the trunk to a temporary file, because this build cannot load the MTP layer")
+                model = replace(model, path=write_trunk(model, Path(scratch) / "trunk.gguf"))
             yield LlamaSession(self, build, shim, model, steps, progress)
 
     def choose_gpus(self, gpus: Sequence[LlamaGpu]) -> list[LlamaGpu]:

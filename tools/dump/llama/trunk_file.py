@@ -1,0 +1,34 @@
+"""A model without its MTP layer. Builds from before MTP take that layer for the trunk's, and refuse the file."""
+
+from pathlib import Path
+
+from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter
+
+from tapgate.model.file import ModelFile
+
+
+def declares_draft(model: ModelFile) -> bool:
+    return bool(model.metadata[f"{model.spec.architecture}.block_count"] > model.spec.layers)
+
+
+def write_trunk(model: ModelFile, path: Path) -> Path:
+    """Copy the trunk's keys and tensors, in the types that they have."""
+    architecture, layers = model.spec.architecture, model.spec.layers
+    left_out = ("GGUF.", "split.", "general.architecture", "general.alignment", f"{architecture}.nextn_predict_layers")
+    writer = GGUFWriter(path, architecture)
+    for key, field in GGUFReader(model.path).fields.items():
+        if key == f"{architecture}.block_count":
+            writer.add_block_count(layers)
+        elif key == f"{architecture}.attention.recurrent_layers":
+            writer.add_array(key, model.spec.recurrent)
+        elif not key.startswith(left_out):
+            item_type = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
+            writer.add_key_value(key, field.contents(), field.types[0], item_type)
+    for name, stored in model.tensors.items():
+        if not name.startswith(f"blk.{layers}."):
+            writer.add_tensor(name, model.raw(name), raw_dtype=GGMLQuantizationType[stored.type])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
