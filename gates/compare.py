@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tapgate.gates.judge import Judge, Judgement, Run, VersusReference, drift
+from tapgate.gates.judge.activation_quant import with_activation_quant
 from tapgate.gates.judge.align import Aligned
 from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.judge.outcome import count
@@ -35,6 +36,7 @@ def compare(
     state: str | None = None,
     kv: str | None = None,
     pairing: str | None = None,
+    activation_quant: str | None = None,
     refset: PathLike | None = None,
     names: Names = None,
     device: str = "cpu",
@@ -49,7 +51,8 @@ def compare(
     declared.Info(pairing=pairing, precision=declared.Precision(precision, state, kv))  # refuses unknown values
     source = _open(taps, model, names, pairing)
     run = _run(source, precision, state, kv, pairing)
-    notices = _unknown_names(source, model)
+    model, notices = with_activation_quant(model, run, activation_quant, find_device(device).name)
+    notices += _unknown_names(source, model)
     jobs: dict[str, Run | VersusReference] = {"taps_follow_from_their_inputs": run}
     if refset is not None:
         reference = replace(_run(open_set(Path(refset), model.identity())), spans=False)

@@ -124,6 +124,13 @@ NORMED_VARIANCE_CAP = 4
 # PIN(2026-12-25): the share by which a plan may exceed the measured peak, or an item its measurement, besides rounding.
 PLAN_EXCESS = 0.03
 
+# PIN(2026-12-25): an input that an engine quantizes may take either of two codes if it lies within this many deviations
+# of their tie. One that flips from further away, 1 in 16,000 at most, is lost among those that count as noise.
+QUANTIZER_SIGMAS = 4.0
+
+# PIN(2026-12-25): and within this many f32 units: the scale and the division may each use an approximate reciprocal.
+QUANTIZER_UNITS = 8.0
+
 # PIN(2026-12-25): a converter's f32 exp is within one ulp of the true value, and rounding ours costs up to one more.
 WEIGHTS_EXP_ULPS = 2
 

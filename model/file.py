@@ -14,6 +14,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.files.gguf.header import Header
 from tapgate.model.files.gguf.shards import read_shards
 from tapgate.model.files.gguf.tensors import DRAFT_ONLY, Contents, Stored, read_contents
+from tapgate.model.files.hf.activation_quant import AS_THE_CHECKPOINT_ASKS, ActivationQuant, in_effect
 from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.contents import Saved, find_tensors
 from tapgate.model.files.hf.metadata import CheckpointMetadata
@@ -37,6 +38,7 @@ class ModelFile:
     notices: tuple[str, ...]  # what the file has that is ignored
     paths: tuple[Path, ...] = ()  # every file that the model is read from
     checkpoint: Checkpoint | None = None
+    activation_quant: ActivationQuant = AS_THE_CHECKPOINT_ASKS  # what the engine under test does
 
     def __repr__(self) -> str:
         return f"ModelFile({str(self.path)!r})"
@@ -53,6 +55,13 @@ class ModelFile:
     def value_head_order(self) -> Literal["tiled", "grouped"]:
         """The order of the delta layers' value heads in an engine that runs these files. The oracle's is tiled."""
         return "grouped" if self.is_checkpoint else "tiled"
+
+    def activation_quant_of(self, name: str) -> ActivationQuant:
+        """How the engine quantizes the input of this matrix. It is empty for GGUF and for weight-only schemes."""
+        tensor = self.tensors[name]
+        if isinstance(tensor, Saved):
+            return in_effect(self.activation_quant, tensor.weight, routed=len(tensor.shape) == 3)
+        return frozenset()
 
     def require_gguf(self, reader: str) -> None:
         """Refuse a checkpoint on behalf of `reader`, such as "tapgate's engine"."""

@@ -23,6 +23,15 @@ CONFIG = {
     "num_experts_per_tok": 2,
     "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
 }
+MOE_CONFIG = CONFIG | {
+    "model_type": "qwen3_5_moe",
+    "max_position_embeddings": 4096,
+    "full_attention_interval": 2,
+    "num_experts": 4,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+DENSE_CONFIG = CONFIG | {"model_type": "qwen3_5_text", "max_position_embeddings": 4096, "intermediate_size": 64}
 # Checkpoint name: GGUF name and shape.
 _DELTA = {
     "linear_attn.in_proj_qkv.weight": ("attn_qkv.weight", 320, 256),

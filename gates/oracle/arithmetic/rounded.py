@@ -14,6 +14,7 @@ from tapgate.gates.oracle.error.delta_rule import Scan
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.error.precision import F32, FLOATS, Precision
 from tapgate.gates.oracle.weights import Weights
+from tapgate.gates.oracle.weights.activations import really_quantized
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,13 @@ class Rounded(Exact):
 
     def linear(self, x: Estimate, weights: Weights, name: str) -> Estimate:
         rows = self._activations(x.value, weights.model.tensors[name].type)
+        rows = really_quantized(rows, weights.model, name, self.precision.working)
         y = torch.cat([self._product(rows, block.value) for block in weights.row_blocks(name)], -1)
         return self.result(self._engine.summed(y))
 
     def routed(self, x: Estimate, chosen: Tensor, weights: Weights, name: str) -> Estimate:
-        rows = self._activations(x.value.flatten(0, -2), weights.model.tensors[name].type)
+        rows = self._activations(x.value, weights.model.tensors[name].type)
+        rows = really_quantized(rows, weights.model, name, self.precision.working, chosen).flatten(0, -2)
         (y,) = matmul.by_expert(
             lambda index, matrix: [self._product(rows[index], matrix.value)], len(rows), chosen, weights, name
         )

@@ -11,6 +11,7 @@ from tapgate.gates import pins
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.precision import F16, FLOATS, Precision, block_rounding, rounding, underflow, unit
 from tapgate.gates.oracle.weights import Matrix, Weights, upload
+from tapgate.gates.oracle.weights.activations import quantized_input
 
 # ggml rounds activations to the type of float weights.
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -76,13 +77,14 @@ def _product(x: _Operand, matrix: Matrix) -> Estimate:
 
 def linear(x: Estimate, weights: Weights, name: str, precision: Precision) -> Estimate:
     """x [R, K] times the matrix [N, K]."""
+    x = quantized_input(x, weights.model, name, precision.working)
     operand = _operand(x, weights.model.tensors[name].type, precision)
     return concat([_product(operand, block) for block in weights.row_blocks(name)], -1)
 
 
 def routed(x: Estimate, chosen: Tensor, weights: Weights, name: str, precision: Precision) -> Estimate:
     """x [R, K], or [R, used, K], times the matrix of each expert in chosen [R, used]: [R, used, N]."""
-    rows = x.map(lambda t: t.flatten(0, -2))
+    rows = quantized_input(x, weights.model, name, precision.working, chosen).map(lambda t: t.flatten(0, -2))
     operand = _operand(rows, weights.model.tensors[name].type, precision)
 
     def product(index: Tensor, matrix: Matrix) -> list[Tensor]:

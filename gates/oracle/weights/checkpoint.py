@@ -1,34 +1,36 @@
 """Weights from a Hugging Face or MLX checkpoint, changed on the way as llama.cpp's converter would change them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tapgate.gates.oracle.weights.schemes import decode
+from tapgate.gates.oracle.weights.schemes import decode, requantized
+from tapgate.model.file import ModelFile, Saved
+from tapgate.model.files.hf.activation_quant import UE8M0
 from tapgate.model.files.hf.checkpoint import Checkpoint
-from tapgate.model.files.hf.contents import Saved
+from tapgate.model.files.hf.schemes import Weight
 from tapgate.model.files.hf.sources import Source
 
 Device = torch.device | str
+Decoder = Callable[[Weight, np.ndarray, int | None, Device], Tensor]
 
 
 class CheckpointSource:
     """Decodes one matrix at a time, through the shards' mappings."""
 
-    def __init__(self, tensors: Mapping[str, Saved], device: Device) -> None:
-        self._tensors, self._device = tensors, device
+    def __init__(self, model: ModelFile, device: Device) -> None:
+        self._model, self._device = model, device
 
     def read(self, name: str, index: slice | np.ndarray = np.s_[:]) -> Tensor:
-        saved = self._tensors[name]
-        if len(saved.shape) == 1:
-            return read_rows(saved.checkpoint, saved.source, np.arange(1), 0, self._device)[0]
-        chosen = np.arange(saved.shape[0])[index]
-        if len(saved.shape) == 2:
-            return read_rows(saved.checkpoint, saved.source, chosen, 0, self._device)
-        rows = np.arange(saved.shape[1])
-        return torch.stack([read_rows(saved.checkpoint, saved.source, rows, e, self._device) for e in chosen.tolist()])
+        shape = self._model.tensors[name].shape
+        if len(shape) == 1:
+            return self._rows(name, np.arange(1))[0]
+        chosen = np.arange(shape[0])[index]
+        if len(shape) == 2:
+            return self._rows(name, chosen)
+        return torch.stack([self._rows(name, np.arange(shape[1]), expert) for expert in chosen.tolist()])
 
     def experts(self, name: str, chosen: Tensor) -> Tensor:
         return self.read(name, chosen.cpu().numpy())
@@ -36,11 +38,19 @@ class CheckpointSource:
     def next_layer(self) -> None:
         """Nothing is kept."""
 
+    def _rows(self, name: str, rows: np.ndarray, expert: int = 0) -> Tensor:
+        saved = self._model.tensors[name]
+        assert isinstance(saved, Saved)
+        decoder = requantized if UE8M0 in self._model.activation_quant_of(name) else decode
+        return read_rows(saved.checkpoint, saved.source, rows, expert, self._device, decoder)
 
-def read_rows(checkpoint: Checkpoint, source: Source, rows: np.ndarray, expert: int, device: Device) -> Tensor:
+
+def read_rows(
+    checkpoint: Checkpoint, source: Source, rows: np.ndarray, expert: int, device: Device, decoder: Decoder = decode
+) -> Tensor:
     """Rows of one matrix of a canonical tensor, in float32. A vector is one row."""
     weight, place = source.locate(checkpoint, expert)
-    values = decode(weight, source.saved_rows(rows), place, device)
+    values = decoder(weight, source.saved_rows(rows), place, device)
     if source.columns:
         values = values[:, source.columns.order(source.shape[-1])]
     if source.negative_exp:

@@ -12,7 +12,7 @@ from tapgate.gates.oracle.weights.checkpoint import CheckpointSource
 from tapgate.gates.oracle.weights.dequant import dequantize
 from tapgate.gates.oracle.weights.gguf import Decoder, GgufSource
 from tapgate.gates.oracle.weights.source import WeightSource
-from tapgate.model.file import ModelFile, Saved
+from tapgate.model.file import ModelFile
 
 AT_ONCE = {"cuda": 1 << 24, "cpu": 1 << 20}  # weights decoded together: few launches, or few cache misses
 KEPT = 1 << 24  # decoded weights kept for reuse: all of a small model
@@ -53,8 +53,9 @@ class Weights:
         self._at_once = AT_ONCE[self.device.type]
         self._whole_up_to, self._kept = max(kept, self._at_once), max(kept, KEPT)
         self._decoded: dict[str, Matrix] = {}
-        saved = {name: tensor for name, tensor in model.tensors.items() if isinstance(tensor, Saved)}
-        self._source: WeightSource = CheckpointSource(saved, device) if saved else GgufSource(model, device, decode)
+        self._source: WeightSource = (
+            CheckpointSource(model, device) if model.is_checkpoint else GgufSource(model, device, decode)
+        )
 
     def next_layer(self) -> None:
         self._source.next_layer()

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tapgate.gates.oracle.weights.small_floats import E4M3, power_of_two_above
 from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.schemes import Scheme, Weight
 from tapgate.model.files.messages import shown
 
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # FP4's magnitudes; the fourth bit is the sign
+_FP4_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # the place in its word of each of eight rows
+_LEAST_BLOCK_PEAK = 1e-4  # DeepGEMM's floor
 _FLOATS = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -78,7 +80,7 @@ def _fp8(matrix: SavedMatrix, rows: np.ndarray) -> Tensor:
 
 
 def _nvfp4(matrix: SavedMatrix, rows: np.ndarray) -> Tensor:
-    levels = torch.tensor([*E2M1, *(-level for level in E2M1)], device=matrix.device)
+    levels = torch.tensor([*_FP4_LEVELS, *(-level for level in _FP4_LEVELS)], device=matrix.device)
     scales = matrix.part("scales", rows)
     scales = scales * matrix.part("multiplier") if matrix.has("multiplier") else scales / matrix.part("divisor")
     return levels[matrix.unpacked(matrix.part("codes", rows)).int()] * matrix.by_column(scales)
@@ -126,3 +128,15 @@ DECODERS: dict[Scheme, Callable[[SavedMatrix, np.ndarray], Tensor]] = {
 def decode(weight: Weight, rows: np.ndarray, place: int | None = None, device: torch.device | str = "cpu") -> Tensor:
     """Some rows of a weight, or of the expert at `place` in a stack, as float32 [rows, K]."""
     return DECODERS[weight.scheme](SavedMatrix(weight, place, device), rows).contiguous()
+
+
+def requantized(weight: Weight, rows: np.ndarray, place: int | None, device: torch.device | str) -> Tensor:
+    """Rows of FP8 blocks as DeepGEMM holds them: quantized a second time, with powers of two as scales."""
+    (height, length), (tall, wide) = weight.shape[-2:], map(min, weight.block, weight.shape[-2:])
+    first, end = int(rows.min()) // tall * tall, min((int(rows.max()) // tall + 1) * tall, height)
+    values = decode(weight, np.arange(first, end), place, device)
+    padded = torch.nn.functional.pad(values, (0, -length % wide, 0, -len(values) % tall))
+    blocks = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, tall))
+    peaks = blocks.abs().amax((1, 3), keepdim=True).clamp(min=_LEAST_BLOCK_PEAK)
+    scales = power_of_two_above(peaks / E4M3.largest)
+    return (E4M3.nearest(blocks / scales) * scales).reshape(padded.shape)[rows - first, :length]

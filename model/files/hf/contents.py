@@ -7,8 +7,10 @@ import numpy as np
 
 from tapgate.model.arch.architecture import Architecture, Shapes
 from tapgate.model.errors import BadInput
+from tapgate.model.files.hf.activation_quant import WORDS, in_effect
 from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.config import architecture_of, read_spec
+from tapgate.model.files.hf.schemes import Weight
 from tapgate.model.files.hf.sources import Source, source_of
 from tapgate.model.files.messages import some_of
 from tapgate.model.spec import Spec
@@ -25,6 +27,11 @@ class Saved:
     shape: tuple[int, ...]
     source: Source = field(repr=False, compare=False)
     checkpoint: Checkpoint = field(repr=False, compare=False)
+
+    @property
+    def weight(self) -> Weight:
+        """How it is stored. Of separate experts, the first speaks for all."""
+        return self.checkpoint.weights[self.source.names[0]]
 
     @property
     def experts(self) -> int:
@@ -77,8 +84,10 @@ def _take(checkpoint: Checkpoint, spec: Spec, shapes: Shapes, found: dict[str, S
         source = source_of(name, shape, spec, checkpoint)
         if misfit := source.misfit(checkpoint):
             raise BadInput(misfit)
-        kind = checkpoint.weights[source.names[0]].type
-        tensors[name] = by_source.setdefault(source, Saved(name, kind, shape, source, checkpoint))
+        weights = [checkpoint.weights[saved] for saved in source.names]
+        if len({in_effect(frozenset(WORDS), weight, routed=True) for weight in weights}) > 1:
+            raise BadInput(f"{source.label} differ in how their inputs are quantized, which is not supported")
+        tensors[name] = by_source.setdefault(source, Saved(name, weights[0].type, shape, source, checkpoint))
     return tensors
 
 

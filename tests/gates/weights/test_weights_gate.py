@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from checkpoint_writers import save_shards, separate_experts
 from checkpoints import CONFIG, DIMENSIONS, VALUE_HEADS, convert, random_checkpoint, reordered, save
 from click.testing import CliRunner
 from gguf_edits import Editable, without_draft
-from safetensors.torch import save_file
 
 from tapgate.gates.request import Request
 from tapgate.gates.weights.gate import run
@@ -65,21 +65,9 @@ def test_dense_model_with_a_tied_head(gate, folder, tmp_path):
 
 
 def test_sharded_multimodal_checkpoint_with_a_tensor_for_each_expert(gate, folder):
-    tensors = {"model.visual.blocks.0.attn.qkv.weight": torch.ones(4)}
-    for name, values in random_checkpoint().items():
-        name = name.replace("model.", "model.language_model.")
-        if ".experts." not in name or "layers.1" in name:
-            tensors[name] = values
-            continue
-        prefix, _, fused = name.rpartition(".")
-        parts = fused.split("_")[:-1]
-        for expert, matrix in enumerate(values):
-            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-                tensors[f"{prefix}.{expert}.{part}_proj.weight"] = rows.clone()
-    places = {name: f"part-{index % 3}.safetensors" for index, name in enumerate(tensors)}
-    for place in set(places.values()):
-        save_file({name: tensors[name] for name in tensors if places[name] == place}, folder / place)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}), "utf-8-sig")
+    tensors = separate_experts(random_checkpoint(), keep_fused=["layers.1"])
+    tensors = {name.replace("model.", "model.language_model."): values for name, values in tensors.items()}
+    save_shards(tensors | {"model.visual.blocks.0.attn.qkv.weight": torch.ones(4)}, folder)
     (folder / "config.json").write_text(json.dumps({"text_config": CONFIG}, indent=1), "utf-16", newline="\r\n")
     result = gate()
     assert_passes(result)

@@ -42,6 +42,11 @@ QUIET_BELOW = 100_000_000  # bytes of weights: a smaller model is done before pr
     help="Of the KV cache.  [default: f16, or bf16 with bf16 activations]",
 )
 @click.option("--pairing", type=click.Choice(PAIRINGS), help="The draft's convention.  [default: zero-row]")
+@click.option(
+    "--activation-quant",
+    metavar="auto|none|fp8,...",
+    help="How the engine quantizes the inputs of a checkpoint's FP8 and NVFP4 matmuls.  [default: auto]",
+)
 @click.option("--names", type=options.PATH, metavar="FILE", help="Name map: other tap names and head orders.")
 @click.option(
     "--blind-spots/--no-blind-spots",
