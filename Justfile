@@ -43,6 +43,11 @@ tapgate *args:
 test *args:
     @cd "$TAPGATE_ROOT" && tools/run --with test pytest -n auto --maxprocesses 4 --dist loadfile "$@"
 
+# Make seeded, blind edits to the kernels, run the gates on each, and list the survivors
+[no-cd, no-exit-message]
+blind-edits *args:
+    @"$TAPGATE_ROOT/tools/run" python -m tapgate.tools.dev.blind_edits "$@"
+
 # Check style and types
 [no-exit-message]
 lint:
