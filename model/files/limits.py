@@ -1,9 +1,9 @@
 """The most that a model's files may claim. Past a limit they are refused before the work or the memory is spent."""
 
-# GGUF, for all shards together. Qwen3.5 has 11 MB of header and half a million strings.
-MAX_HEADER_BYTES = 128 << 20
+# GGUF. Qwen3.5 has 11 MB of header and half a million strings.
+MAX_HEADER_BYTES = 128 << 20  # of all shards together
 MAX_ENTRIES = 1 << 16  # keys, and tensors
-MAX_ARRAY_ITEMS = 1 << 22  # in all the arrays together
+MAX_ARRAY_ITEMS = 1 << 22  # in all the arrays of a file
 MAX_NAME_BYTES = 1 << 12
 
 # Checkpoints. 60 layers of 512 experts in NVFP4 are 370,000 tensors, and their index is about 40 MB.

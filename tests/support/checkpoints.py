@@ -110,6 +110,42 @@ def random_checkpoint(dense=False):
     }
 
 
+def tokenizer_json(metadata):
+    """The tokenizer of a GGUF header, as the tokenizers package saves it."""
+    tokens, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    words = r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|\s+"
+    return {
+        "added_tokens": [
+            {"id": token, "content": tokens[token], "special": kind == 3}
+            for token, kind in enumerate(types)
+            if kind in (3, 4)
+        ],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Split", "pattern": {"Regex": words}}]},
+        "model": {
+            "type": "BPE",
+            "vocab": {tokens[token]: token for token, kind in enumerate(types) if kind == 1},
+            "merges": [merge.split(" ") for merge in metadata["tokenizer.ggml.merges"]],
+        },
+    }
+
+
+def save_tokenizer(metadata, folder):
+    eos = metadata["tokenizer.ggml.tokens"][metadata["tokenizer.ggml.eos_token_id"]]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer_json(metadata)))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
+    return folder
+
+
+def in_mlx_layout(tensors):
+    """As mlx-lm saves them, but with the draft kept."""
+    moved = {}
+    for name, values in tensors.items():
+        if "norm" in name and "linear_attn" not in name:
+            values = values + 1
+        moved[f"language_model.{name}"] = values.transpose(1, 2) if "conv1d" in name else values
+    return moved
+
+
 def reordered(values, role, order):
     axis, size = VALUE_HEADS[role]
     before, *heads = values.split([values.shape[axis] - 6 * size] + [size] * 6, axis)

@@ -89,6 +89,7 @@ class Header:
     metadata: Metadata
     entries: dict[str, Entry]
     nbytes: int
+    header_bytes: int
 
 
 class _Cursor:
@@ -215,4 +216,5 @@ def read_header(path: Path) -> Header:
             raise BadInput(f"corrupt header: key '{shown(key)}' is listed twice")
         values[key] = cursor.value(key)
     metadata = Metadata(values)
-    return Header((path,), metadata, _entries(cursor, tensors, metadata.get("general.alignment", 32)), len(data))
+    entries = _entries(cursor, tensors, metadata.get("general.alignment", 32))
+    return Header((path,), metadata, entries, len(data), cursor.at)

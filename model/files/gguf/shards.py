@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tapgate.model.errors import BadInput
 from tapgate.model.files.gguf.header import Entry, Header, read_header
+from tapgate.model.files.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_SHARDS
 from tapgate.model.files.messages import naming, shown
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
@@ -19,6 +20,23 @@ def _read_shard(path: Path, index: int, count: int) -> Header:
     if (shard.metadata.get("split.no"), shard.metadata.get("split.count")) != (index, count):
         raise BadInput(f"{label}: its header gives it another place; the shards are renamed or mixed")
     return shard
+
+
+def _read_all(beside: Path, stem: str, count: int) -> list[Header]:
+    if count > MAX_SHARDS:
+        raise BadInput(f"it has {count:,} shards, and the limit is {MAX_SHARDS:,}")
+    shards, header_bytes, entries = [], 0, 0
+    for index in range(count):
+        shard = _read_shard(beside.with_name(f"{stem}-{index + 1:05}-of-{count:05}.gguf"), index, count)
+        header_bytes += shard.header_bytes
+        entries += len(shard.entries) + len(shard.metadata)
+        if header_bytes > MAX_HEADER_BYTES or entries > 2 * MAX_ENTRIES:
+            raise BadInput(
+                f"the shards' headers together pass the limit of {MAX_HEADER_BYTES:,} bytes, "
+                f"or of {2 * MAX_ENTRIES:,} keys and tensors"
+            )
+        shards.append(shard)
+    return shards
 
 
 def read_shards(path: Path) -> Header:
@@ -36,11 +54,7 @@ def read_shards(path: Path) -> Header:
             f"one of {shown(count)} shards, but not named like NAME-00001-of-{shown(count):0>5}.gguf, "
             "so the others cannot be found"
         )
-    count = int(named["count"])
-    shards = [
-        _read_shard(path.with_name(f"{named['stem']}-{index + 1:05}-of-{count:05}.gguf"), index, count)
-        for index in range(count)
-    ]
+    shards = _read_all(path, named["stem"], int(named["count"]))
     entries: dict[str, Entry] = {}
     for shard in shards:
         if twice := entries.keys() & shard.entries.keys():
@@ -53,4 +67,5 @@ def read_shards(path: Path) -> Header:
                 f"the shards hold {len(entries)} tensors and declare {shown(declared)}; they come from different splits"
             )
     paths = tuple(shard.paths[0] for shard in shards)
-    return Header(paths, shards[0].metadata, entries, sum(shard.nbytes for shard in shards))
+    nbytes, header_bytes = sum(shard.nbytes for shard in shards), sum(shard.header_bytes for shard in shards)
+    return Header(paths, shards[0].metadata, entries, nbytes, header_bytes)

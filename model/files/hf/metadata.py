@@ -67,8 +67,9 @@ def _vocabulary(tokenizer: Json, settings: Json, size: int) -> dict[str, Any]:
         raise BadInput("only BPE tokenizers are supported")
     listed = [(token, text, NORMAL) for text, token in section(model, "vocab").items()]
     listed += _added_tokens(tokenizer, settings)
-    if size > MAX_TOKENS or any(type(token) is not int or not 0 <= token < MAX_TOKENS for token, _, _ in listed):
-        raise BadInput(f"each token's id must be a whole number below the limit of {MAX_TOKENS:,}")
+    end = min(size + len(listed), MAX_TOKENS)
+    if size > MAX_TOKENS or any(type(token) is not int or not 0 <= token < end for token, _, _ in listed):
+        raise BadInput(f"a token's id lies outside the model's vocabulary, or past the limit of {MAX_TOKENS:,}")
     size = max([size, *(token + 1 for token, _, _ in listed)])
     tokens, types = [f"[PAD{token}]" for token in range(size)], [UNUSED] * size
     for token, text, kind in listed:

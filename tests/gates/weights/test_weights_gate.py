@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 import torch
 from checkpoint_writers import save_shards, separate_experts
-from checkpoints import CONFIG, DIMENSIONS, VALUE_HEADS, convert, random_checkpoint, reordered, save
+from checkpoints import (
+    CONFIG,
+    DIMENSIONS,
+    MOE_CONFIG,
+    VALUE_HEADS,
+    convert,
+    in_mlx_layout,
+    random_checkpoint,
+    reordered,
+    save,
+    save_tokenizer,
+)
 from click.testing import CliRunner
 from gguf_edits import Editable, without_draft
 
@@ -225,6 +236,93 @@ def test_quantized_checkpoint_without_its_scales_is_refused(gate, folder):
         gate()
 
 
+def test_each_fault_is_one_finding(gate, file):
+    for name in ("blk.0.attn_norm.weight", "blk.1.attn_norm.weight", "blk.1.attn_q_norm.weight"):
+        change(file, name, lambda w: w - 1)
+    for name in ("blk.1.attn_output.weight", "blk.2.attn_output.weight", "blk.0.attn_gate.weight"):
+        change(file, name, lambda w: -w)
+    file.set("rope.freq_base", 1e6)
+    assert [(finding.tap, finding.layers, finding.matches) for finding in gate().findings] == [
+        ("rope_theta", (), ()),
+        ("blk.0.attn_norm.weight", (0, 1), ("norm gains lack their +1",)),
+        ("blk.0.attn_gate.weight", (0,), ()),
+        ("blk.1.attn_output.weight", (1, 2), ()),
+    ]
+
+
+def test_a_source_in_mlx_layout_has_its_plus_one_already(gate, file, folder):
+    save(in_mlx_layout(random_checkpoint()), folder)
+    gains = [name for name in file.tensors if name.endswith("norm.weight") and "ssm" not in name]
+    for name in gains:
+        change(file, name, lambda w: w.bfloat16().float())
+    assert_passes(gate())
+    for name in gains:
+        change(file, name, lambda w: w + 1)
+    assert [finding.matches for finding in gate().findings] == [("+1 added to norm gains twice",)]
+
+
+def swapped(items, first, second):
+    items = list(items)
+    items[first], items[second] = items[second], items[first]
+    return items
+
+
+@pytest.mark.parametrize(
+    ("key", "edit", "cause"),
+    [
+        ("tokens", lambda tokens: swapped(tokens, 70, 71), "token 70 is "),
+        ("token_type", lambda types: [1 if kind == 3 else kind for kind in types], "is normal in the file and control"),
+        ("merges", lambda merges: swapped(merges, 0, 1), "merge 0 is "),
+        ("merges", lambda merges: merges[:-1], "is None in the file"),
+        ("pre", lambda _: "qwen2", "the pre-tokenizer is qwen2 in the file and qwen35"),
+        ("eos_token_id", lambda _: 70, "EOS is 70 ("),
+        ("eos_token_id", lambda _: 10_000, "EOS is 10000 in the file"),
+        ("add_bos_token", lambda _: True, "add_bos_token is True in the file"),
+    ],
+)
+def test_wrong_tokenizer_key(gate, file, folder, key, edit, cause):
+    save_tokenizer(file.keys, folder)
+    key = f"tokenizer.ggml.{key}"
+    file.keys[key] = edit(file.keys.get(key))
+    (finding,) = gate().findings
+    assert finding.tap == key and cause in finding.message
+
+
+def test_every_token_that_ends_generation_must_end_it_in_the_file(gate, file, folder):
+    save_tokenizer(file.keys, folder)
+    assert [clause.verdict for clause in gate().clauses] == ["pass"] * 8
+    (folder / "generation_config.json").write_text('{"eos_token_id": [70]}')
+    assert "token 70 (" in gate().first_failure.message
+    file.keys["tokenizer.ggml.eot_token_id"] = 70
+    (folder / "chat_template.jinja").write_text("another")
+    result = gate()
+    assert result.passed and result.notices == ["the file's chat template is not the checkpoint's"]
+
+
+def test_what_a_file_shows_alone(file, tmp_path, device):
+    def alone(name):
+        return run(Request(open_model(file.write(tmp_path / name)), device))
+
+    assert [clause.verdict for clause in alone("right").clauses] == ["not_run"] * 6 + ["pass"] * 2
+    packed = file.tensors["blk.1.ffn_down_exps.weight"][0].copy()
+    packed[3, 200, 18:20] = np.array([np.nan], "f2").view("u1")  # the second block's scale
+    file.tensors["blk.1.ffn_down_exps.weight"] = packed, "Q4_0"
+    change(file, "blk.2.attn_norm.weight", lambda w: w.index_fill(0, torch.tensor(7), torch.inf))
+    change(file, "blk.0.ssm_a", lambda w: -w)
+    scale, gain, decay = (finding.message for finding in alone("wrong").findings)
+    assert scale.startswith("blk.1.ffn_down_exps.weight expert 3 row 200 column 32 (Q4_0) decodes to nan")
+    assert scale.endswith(": 32") and gain.startswith("blk.2.attn_norm.weight row 0 column 7 (F32) decodes to inf")
+    assert decay.startswith("blk.0.ssm_a is 1.") and "must not be positive" in decay
+
+
+def test_a_checkpoint_alone_shows_a_scale_that_is_not_finite(tmp_path, device):
+    tensors, name = random_checkpoint(), "model.layers.1.self_attn.k_proj.weight"
+    scales = torch.ones(128, 1).index_fill(0, torch.tensor(9), torch.nan)
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": scales}
+    result = run(Request(open_model(save(tensors, tmp_path, MOE_CONFIG)), device))
+    assert result.first_failure.message.startswith("blk.1.attn_k.weight row 9 column 0 (FP8_ROW) decodes to nan")
+
+
 def test_command_exit_codes(file, folder, tmp_path):
     def command(name, checkpoint=folder):
         model = file.write(tmp_path / name)
@@ -232,6 +330,7 @@ def test_command_exit_codes(file, folder, tmp_path):
         return result.exit_code, json.loads(result.stdout)
 
     assert command("good")[0] == 0
+    assert CliRunner().invoke(main, ["gate", "weights", "-m", tmp_path / "good"]).exit_code == 0
     assert command("nowhere", tmp_path / "absent")[0] == 2
     change(file, "output_norm.weight", lambda w: w + 1)
     code, report = command("bad")

@@ -8,6 +8,7 @@ from gguf_edits import V, draft_only
 
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
+from tapgate.model.files.gguf import shards
 from tapgate.model.files.gguf.header import read_header
 from tapgate.model.files.inspect import inspect_model
 
@@ -198,6 +199,19 @@ def test_shards_that_are_missing_cut_renamed_or_mixed(file, tmp_path):
     paths[1].write_bytes(others[1].read_bytes())
     assert "hold 48 tensors and declare 58" in refusal(paths[0])
     assert "the others cannot be found" in refusal(paths[0].rename(tmp_path / "model.gguf"))
+
+
+def test_limits_hold_for_all_shards_together(file, tmp_path, monkeypatch):
+    paths = file.write_shards(tmp_path / "a", 20, 20)
+    monkeypatch.setattr(shards, "MAX_HEADER_BYTES", read_header(paths[0]).header_bytes + 1)
+    assert "the shards' headers together pass the limit" in refusal(paths[0])
+    file.keys["split.count"] = 99_999
+    assert "99,999 shards, and the limit is 4,096" in refusal(file.write(tmp_path / "b-00001-of-99999.gguf"))
+
+
+def test_a_tensor_name_that_is_not_utf8_is_shown(plain, tmp_path):
+    (tmp_path / "m").write_bytes(plain.path.read_bytes().replace(b"output.weight", b"outp\xfct.weight", 1))
+    assert "outp\ufffdt.weight" in refusal(tmp_path / "m")
 
 
 def test_merged_shards_are_one_file(file, tmp_path):

@@ -1,8 +1,11 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 
 import pytest
+from checkpoints import MOE_CONFIG, random_checkpoint, save, save_tokenizer
 from click.testing import CliRunner
 from gguf_edits import draft_only
 
@@ -57,17 +60,60 @@ def test_text_from_the_file_cannot_drive_the_terminal(file, tmp_path):
 def test_dimensions_that_the_kernels_do_not_take_cannot_run(tmp_path, dimensions, cause):
     result = check(tiny_model(tmp_path / "m", **dimensions).path)
     assert result.exit_code == 2 and cause in result.stdout
+    assert "can be judged  yes\n  can run        no" in result.stdout
+
+
+@pytest.fixture
+def checkpoint(plain, tmp_path):
+    return save_tokenizer(plain.metadata, save(random_checkpoint(), tmp_path / "hf", MOE_CONFIG))
+
+
+def test_a_checkpoint_can_be_judged_and_cannot_run(checkpoint):
+    result = check(checkpoint, "--json")
+    (found,) = json.loads(result.stdout)["files"]
+    assert result.exit_code == 0
+    assert (found["format"], found["can_judge"], found["can_run"], found["can_draft"]) == ("hf", True, False, True)
+    assert "reads only GGUF" in found["reason"] and found["judge_reason"] is None
+    assert found["types"]["BF16"]["tensors"] == 55 and found["tokenizer"]["tokens"] == 288
+
+
+def test_an_unknown_scheme_cannot_be_judged(checkpoint):
+    save(random_checkpoint(), checkpoint, MOE_CONFIG | {"quantization_config": {"quant_method": "bitsandbytes"}})
+    result = check(checkpoint)
+    assert result.exit_code == 2 and "can be judged  no: quantization method 'bitsandbytes'" in result.stdout
+
+
+def test_a_damaged_tokenizer_does_not_stop_the_judging(checkpoint):
+    (checkpoint / "tokenizer.json").write_text("{")
+    result = check(checkpoint)
+    assert result.exit_code == 0 and "notice         tokenizer.json: not JSON" in result.stdout
+
+
+@pytest.mark.parametrize("command", [["plan"], ["generate", "--tokens", "1"], ["gate"], ["gate", "mutants"], ["bench"]])
+def test_commands_that_need_our_engine_refuse_a_checkpoint(checkpoint, command):
+    result = CliRunner().invoke(main, [*command, "-m", str(checkpoint)])
+    assert result.exit_code == 2 and "reads only GGUF files, and this model is a checkpoint" in result.stderr
+
+
+def test_names_that_are_not_utf8(plain, checkpoint, tmp_path):
+    latin1 = os.fsdecode(b"mod\xe8le")
+    (checkpoint / "model.safetensors").rename(checkpoint / f"{latin1}.safetensors")
+    paths = checkpoint.rename(tmp_path / latin1), shutil.copy(plain.path, tmp_path / f"{latin1}.gguf")
+    assert check(*paths).stdout.count("can be judged  yes") == 2
+    assert [found["path"] for found in json.loads(check(*paths, "--json").stdout)["files"]] == list(map(str, paths))
 
 
 def test_needs_a_file():
     assert check().exit_code == 2
 
 
-def test_imports_nothing_heavy():
+def test_imports_nothing_heavy(checkpoint):
     code = (
         "import sys; from tapgate.tools.cli import main\n"
-        "try: main(['check', sys.argv[1]])\n"
+        "try: main(['check', *sys.argv[1:]])\n"
         "finally: print('loaded', sorted({'torch', 'triton', 'gguf'} & set(sys.modules)))"
     )
-    done = subprocess.run([sys.executable, "-P", "-c", code, MODEL], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", code, MODEL, checkpoint], capture_output=True, text=True, check=True
+    )
     assert done.stdout.endswith("loaded []\n")
