@@ -18,8 +18,10 @@ from tapgate.model.device import Device
 from tapgate.model.engine.engine import Engine
 from tapgate.model.generate.speculative import DRAFTED, PLAIN, Decoder
 from tapgate.model.memory.available import memory_cap
-from tapgate.model.memory.placement import Placement, describe, gpu_need
-from tapgate.model.memory.plan import aligned
+from tapgate.model.memory.placement import GRAPH_BYTES, Placement, describe, gpu_need
+from tapgate.model.memory.plan import ALIGNMENT, aligned
+
+GPU_PASSES = (DRAFTED, DRAFTED, PLAIN, PLAIN)  # each kind is captured, and then replayed
 
 
 @dataclass
@@ -76,8 +78,32 @@ def _tensors(part: Any) -> Iterator[Tensor]:
             yield from _tensors(member)
 
 
-def measured_tensors(engine: Engine) -> Counter[tuple[str, bool]]:
-    """Bytes by item, and by whether they lie off the engine's device. Scratch is left to the caller, as the rest."""
+@dataclass(frozen=True)
+class Holdings:
+    """What a loaded engine holds, found by following its layers' own tensors and not the plan's labels."""
+
+    items: Counter[tuple[str, bool]]  # bytes by item, and by whether they are on the host; scratch is left out
+    experts: list[int]  # bytes of each block's routed experts, wherever they are
+    host: int  # bytes of the allocations on the host
+
+
+def _is_on_host(tensor: Tensor, engine: Engine) -> bool:
+    """With no GPU, its share is the two allocations that hold the head's norm and the activations."""
+    if engine.device.is_gpu:
+        return not tensor.is_cuda
+    own = (engine.ends.gain, engine.buffers["hidden"])
+    return all(tensor.untyped_storage().data_ptr() != each.untyped_storage().data_ptr() for each in own)
+
+
+def holdings(engine: Engine) -> Holdings:
+    blocks = [*engine.blocks, *([engine.draft.block] if engine.draft else [])]
+    routed = [block.experts for block in blocks if block.experts]
+    experts = [sum(aligned(matrix.words.nbytes) for matrix in (each.gate, each.up, each.down)) for each in routed]
+    storages = [tensor.untyped_storage() for tensor in _tensors(blocks) if _is_on_host(tensor, engine)]
+    return Holdings(_items(engine), experts, sum({each.data_ptr(): each.nbytes() for each in storages}.values()))
+
+
+def _items(engine: Engine) -> Counter[tuple[str, bool]]:
     found: Counter[tuple[str, bool]] = Counter()
     seen: set[int] = set()
 
@@ -85,7 +111,7 @@ def measured_tensors(engine: Engine) -> Counter[tuple[str, bool]]:
         for tensor in _tensors(part):
             if tensor.data_ptr() not in seen:
                 seen.add(tensor.data_ptr())
-                found[item, str(tensor.device) != engine.device.name] += aligned(tensor.nbytes)
+                found[item, _is_on_host(tensor, engine)] += aligned(tensor.nbytes)
 
     caches, window = engine.caches, engine.spec.conv_width
     for layer, recurrent in enumerate(engine.spec.recurrent):
@@ -100,22 +126,26 @@ def measured_tensors(engine: Engine) -> Counter[tuple[str, bool]]:
     return found
 
 
-GPU_PASSES = (DRAFTED, DRAFTED, PLAIN, PLAIN)  # each kind is captured, and then replayed
-
-
 @dataclass(frozen=True)
 class MeasuredRun:
     """One engine's life, from before its load to after its last pass."""
 
     placed: Placement
     blocks: int
-    peak: Peak
-    held: Counter[tuple[str, bool]]  # see `measured_tensors`
+    peak: Peak  # of the GPU's share
+    held: Holdings
     outputs: list[bytes]  # slot 0's logits after each pass, of the trunk and of the draft
 
     @property
     def title(self) -> str:
         return f"{describe(self.placed.setup)} --n-cpu-moe {self.placed.setup.n_cpu_moe}"
+
+    def padding(self, item: str = "scratch") -> int:
+        """Of an item's tensors; a cache has two in each block. Scratch, the remainder, may hold it all."""
+        buffers, caches = self.placed.plan.buffers, 2 * self.blocks
+        if item == "scratch":
+            return ALIGNMENT * (len(buffers) + 3 * caches) + GRAPH_BYTES
+        return ALIGNMENT * max(sum(buffer.item == item for buffer in buffers), caches)
 
 
 def measured_run(request: Request, placed: Placement) -> MeasuredRun:
@@ -126,7 +156,9 @@ def measured_run(request: Request, placed: Placement) -> MeasuredRun:
         closing(Engine(request.model, placed.setup, request.device)) as engine,
     ):
         outputs = _exercise(engine, request.seed)
-        held = measured_tensors(engine)
+        held = holdings(engine)
+    if not request.device.is_gpu:  # one allocator serves both shares
+        peak = Peak(peak.requested - held.host, peak.reserved - held.host)
     return MeasuredRun(placed, request.model.spec.layers + placed.setup.with_draft, peak, held, outputs)
 
 

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from tapgate.gates import pins
 from tapgate.gates.placement.measure import MeasuredRun
 from tapgate.gates.verdict import Clause, Failure
-from tapgate.model.device import Device
 from tapgate.model.memory.buffers import ITEMS
 from tapgate.model.memory.placement import GRAPH_BYTES
-from tapgate.model.memory.plan import ALIGNMENT
 from tapgate.model.memory.units import exact_size, format_size
 
 
@@ -42,31 +40,18 @@ class PlanItem:
         return Failure(message, error=error, band=allowed or None)
 
 
-def _rounding(run: MeasuredRun, item: str = "scratch") -> int:
-    """Padding for each of an item's tensors; a cache has two in each block. Scratch, the remainder, may hold it all."""
-    buffers, caches = run.placed.plan.buffers, 2 * run.blocks
-    if item == "scratch":
-        return ALIGNMENT * (len(buffers) + 3 * caches) + GRAPH_BYTES
-    return ALIGNMENT * max(sum(buffer.item == item for buffer in buffers), caches)
+def total(run: MeasuredRun) -> PlanItem:
+    return PlanItem("the peak", run.title, run.placed.plan.gpu_bytes + GRAPH_BYTES, run.peak.requested, run.padding())
 
 
-def total(run: MeasuredRun, device: Device) -> PlanItem:
-    """On the CPU one allocator serves the GPU's share and the host's, so they are judged as a sum."""
-    plan = run.placed.plan
-    planned = plan.gpu_bytes + GRAPH_BYTES + (0 if device.is_gpu else plan.host_bytes)
-    return PlanItem("the peak", run.title, planned, run.peak.requested, _rounding(run))
-
-
-def items(run: MeasuredRun, device: Device) -> list[PlanItem]:
+def items(run: MeasuredRun) -> list[PlanItem]:
     """Scratch, with the graphs, is measured as what the other items leave of the peak."""
     gpu, host = run.placed.plan.items(), run.placed.plan.items(host=True)
-    if not device.is_gpu:
-        gpu, host = {item: gpu[item] + host[item] for item in ITEMS}, dict.fromkeys(ITEMS, 0)
     gpu["scratch"] += GRAPH_BYTES
-    held = run.held.copy()
-    held["scratch", False] = run.peak.requested - sum(size for (_, off_gpu), size in held.items() if not off_gpu)
+    held = run.held.items.copy()
+    held["scratch", False] = run.peak.requested - sum(size for (_, on_host), size in held.items() if not on_host)
     return [
-        PlanItem(item + " on the host" * on_host, run.title, planned[item], held[item, on_host], _rounding(run, item))
+        PlanItem(item + " on the host" * on_host, run.title, planned[item], held[item, on_host], run.padding(item))
         for on_host, planned in ((False, gpu), (True, host))
         for item in ITEMS
         if planned[item] or held[item, on_host]
@@ -77,40 +62,28 @@ def _worst(failures: Sequence[Failure | None]) -> Failure | None:
     return max(filter(None, failures), key=lambda failure: failure.error or 0, default=None)
 
 
-def plan_covers_peak(runs: Sequence[MeasuredRun], device: Device, stopped: Sequence[str] = ()) -> Clause:
+def plan_covers_peak(runs: Sequence[MeasuredRun], stopped: Sequence[str] = ()) -> Clause:
     """`stopped` holds the errors of runs that outgrew their plan on a GPU."""
-    totals = [total(run, device) for run in runs]
+    totals = [total(run) for run in runs]
     detail = "; ".join(f"{format_size(item.measured)} of {format_size(item.planned)}" for item in totals)
     failure = Failure(stopped[0]) if stopped else _worst([item.missing(0) for item in totals])
     return Clause.judged("plan_covers_peak", len(totals), detail, failure)
 
 
-def plan_is_tight(runs: Sequence[MeasuredRun], device: Device) -> Clause:
-    totals = [total(run, device) for run in runs]
+def plan_is_tight(runs: Sequence[MeasuredRun]) -> Clause:
+    totals = [total(run) for run in runs]
     excess = max((item.planned / max(item.measured, 1) - 1 for item in totals), default=0)
     detail = f"the plan is at most {excess:.2%} over the peak; {pins.PLAN_EXCESS:.0%} is allowed"
     return Clause.judged("plan_is_tight", len(totals), detail, _worst([item.excess() for item in totals]))
 
 
-def plan_matches_each_item(runs: Sequence[MeasuredRun], device: Device) -> Clause:
+def plan_matches_each_item(runs: Sequence[MeasuredRun]) -> Clause:
     """A wrong item throws scratch, the remainder, off as well, so the other items are named first."""
-    found = [item for run in runs for item in items(run, device)]
+    found = [item for run in runs for item in items(run)]
     failures = {item: item.missing(item.rounding) or item.excess() for item in found}
     named = _worst([failure for item, failure in failures.items() if item.name != "scratch"])
     detail = f"{len(found)} items in {len(runs)} runs"
     return Clause.judged("plan_matches_each_item", len(found), detail, named or _worst(list(failures.values())))
-
-
-def outgrown(run: MeasuredRun, gpu_budget: int, host_budget: int | None, device: Device) -> str | None:
-    """How a run outgrew its budget, if it did."""
-    host = sum(size for (_, off_gpu), size in run.held.items() if off_gpu)
-    if not device.is_gpu:
-        host = run.placed.plan.host_bytes
-    gpu = run.peak.reserved - (0 if device.is_gpu else host)
-    for side, used, limit in (("GPU", gpu, gpu_budget), ("host", host, host_budget)):
-        if limit is not None and used > limit:
-            return f"{run.title} took {exact_size(used)} of a {side} budget of {exact_size(limit)}"
-    return None
 
 
 def offload_keeps_bits(runs: Sequence[MeasuredRun]) -> Clause:

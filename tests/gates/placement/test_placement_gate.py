@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from tapgate.gates.mutants.catalogue.placement import MUTANTS
-from tapgate.gates.placement import floors, gate, memory
-from tapgate.gates.placement.floors import gpu_interval
+from tapgate.gates.placement import floors, gate, measure, memory, runs
+from tapgate.gates.placement.floors import gpu_interval, host_interval
 from tapgate.gates.placement.measure import measured_run, peak_within
 from tapgate.gates.request import Request
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
-from tapgate.model.generate.speculative import Decoder
 from tapgate.model.memory import placement
+from tapgate.model.memory.available import CannotPin
 from tapgate.model.memory.placement import MemoryBudget, UnderFloor
 from tapgate.tools.fixture import tiny_model
 
@@ -24,14 +24,14 @@ def asked(small, device):
     return Request(small, device)
 
 
+@pytest.fixture
+def no_passes(monkeypatch):
+    """Runs only load. They allocate all that they would, and the interpreter is slow."""
+    monkeypatch.setattr(measure, "_exercise", lambda engine, seed: [b""])
+
+
 def verdicts(clauses):
     return {clause.name: clause.verdict for clause in clauses}
-
-
-def run_with(request, n_cpu_moe):
-    return measured_run(
-        request, placement.fit(request.model, gate.run_setup(request), MemoryBudget(n_cpu_moe=n_cpu_moe))
-    )
 
 
 def test_passes_with_every_clause_run(asked):
@@ -54,16 +54,53 @@ def test_a_budget_under_the_floor_is_refused(asked):
         gate.run(replace(asked, gpu_memory=MIB))
 
 
-def test_a_run_that_the_machine_cannot_hold_is_not_run(asked):
-    interval = gpu_interval(asked.model, gate.run_setup(asked))
-    clause = gate.RunCache(replace(asked, host_memory=0)).one_slot_runs("runs", interval, interval.low)
+def test_a_run_that_the_machine_cannot_hold_is_not_run(asked, no_passes):
+    interval = gpu_interval(asked.model, runs.run_setup(asked))
+    clause = runs.RunCache(replace(asked, host_memory=0)).one_slot_runs("runs", interval, interval.low)
     assert clause.verdict == "not_run" and "host floor" in clause.detail
 
 
+def test_a_run_whose_experts_cannot_be_pinned_is_not_run(asked, no_passes, monkeypatch):
+    load = Engine.__init__
+
+    def as_on_wsl2(self, model, setup, device):
+        if setup.n_cpu_moe > 2:
+            raise CannotPin("the driver cannot pin so much")
+        load(self, model, setup, device)
+
+    monkeypatch.setattr(Engine, "__init__", as_on_wsl2)
+    result = gate.run(asked)
+    skipped = {clause.name: clause.detail for clause in result.clauses if clause.verdict == "not_run"}
+    assert result.passed and "cannot pin" in skipped["card_floor_runs"] and "host_floor_runs" not in skipped
+
+
+def test_refusals_of_two_slots_are_not_passed_unless_two_were_measured(asked, no_passes):
+    floor = gpu_interval(asked.model, runs.run_setup(asked)).low
+    found = verdicts(gate.run(replace(asked, gpu_memory=floor)).clauses)
+    assert found["card_midpoint_refuses_two_slots"] == found["host_midpoint_refuses_two_slots"] == "not_run"
+    assert found["byte_under_card_floor_is_refused"] == "pass" and "fail" not in found.values()
+
+
+def test_the_host_floor_run_offloads_at_a_gpus_context_too(asked, no_passes):
+    """There a second slot is larger than all of a small model's experts."""
+    cache = runs.RunCache(replace(asked, ctx=runs.GPU_SETUP.ctx, depth=runs.GPU_SETUP.depth))
+    assert set(verdicts(gate.host_floor_clauses(cache)).values()) == {"pass"}
+    run = cache.with_slots(1)
+    assert run.held.host == run.held.experts[0] == host_interval(asked.model, cache.setup).low > 0
+
+
+def test_every_clause_has_a_mutant(asked, no_passes):
+    assert {mutant.expected for mutant in MUTANTS} == set(verdicts(gate.run(asked).clauses))
+
+
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
-def test_each_mutant_fails_its_clause(asked, mutant):
+def test_each_mutant_fails_its_clause(asked, mutant, request):
+    if mutant.name not in ("pass_allocates", "offloaded_experts_differ"):
+        request.getfixturevalue("no_passes")
     with mutant.plant():
-        assert verdicts(mutant.trial(asked))[mutant.expected] == "fail"
+        found = verdicts(mutant.trial(asked))
+    assert found[mutant.expected] == "fail"
+    assert mutant.name != "pass_allocates" or found["plan_covers_peak"] == "fail"
 
 
 def test_the_peak_sees_a_passing_tensor_and_not_an_older_one(device):
@@ -74,21 +111,8 @@ def test_the_peak_sees_a_passing_tensor_and_not_an_older_one(device):
     assert peak.requested == 3 * MIB
 
 
-def test_an_unplanned_tensor_in_a_pass_breaks_the_floor_and_the_plan(asked, monkeypatch):
-    step = Decoder.step
-
-    def wasteful(self, kinds):
-        torch.empty(100 * MIB, dtype=torch.uint8, device=asked.device.name)
-        return step(self, kinds)
-
-    monkeypatch.setattr(Decoder, "step", wasteful)
-    runs, interval = gate.RunCache(asked), gpu_interval(asked.model, gate.run_setup(asked))
-    assert runs.one_slot_runs("runs", interval, interval.low).verdict == "fail"
-    assert memory.plan_covers_peak(list(runs.done.values()), asked.device, list(runs.failed.values())).failure
-
-
-def test_slack_cannot_hide_a_missing_item_nor_offload_a_changed_bit(asked, monkeypatch):
-    clean = run_with(asked, 0)
+def test_slack_cannot_hide_a_missing_item(asked, no_passes, monkeypatch):
+    clean = measured_run(asked, placement.fit(asked.model, runs.run_setup(asked), MemoryBudget()))
     items = clean.placed.plan.items()
 
     def judged(**changes):
@@ -98,31 +122,24 @@ def test_slack_cannot_hide_a_missing_item_nor_offload_a_changed_bit(asked, monke
             lambda _, host=False: {k: v * (not host) for k, v in (items | changes).items()},
         )
         checks = (memory.plan_covers_peak, memory.plan_is_tight, memory.plan_matches_each_item)
-        return [check([clean], asked.device).verdict for check in checks]
+        return [check([clean]).verdict for check in checks]
 
     assert judged(rollback=0, scratch=items["scratch"] + items["rollback"]) == ["pass", "pass", "fail"]
     assert judged(scratch=2 * items["scratch"] + MIB)[:2] == ["pass", "fail"]
-    monkeypatch.undo()
-
-    load = Engine.__init__
-
-    def flipping(self, *args):
-        load(self, *args)
-        self.blocks[0].experts.down.words[:, 0] ^= 1
-
-    monkeypatch.setattr(Engine, "__init__", flipping)
-    assert memory.offload_keeps_bits([clean, run_with(asked, 1)]).verdict == "fail"
 
 
-def test_a_floor_that_is_not_enforced_or_that_falls_is_caught(asked, monkeypatch):
-    model, setup = asked.model, gate.run_setup(asked)
-    interval = gpu_interval(model, setup)
-    assert floors.byte_under_floor_is_refused(model, "GPU", [replace(interval, low=interval.low + 1)]).verdict == "fail"
-    floor = placement.gpu_floor
-    monkeypatch.setattr(
-        placement, "gpu_floor", lambda model, setup: floor(model, replace(setup, ctx=setup.ctx % 4096 + 1))
-    )
-    assert floors.floors_never_fall(model, setup, interval.high).verdict == "fail"
+def test_a_floor_under_what_a_run_took_is_caught_though_the_planner_enforces_it(asked, no_passes, monkeypatch):
+    need = placement.gpu_need
+    monkeypatch.setattr(placement, "gpu_need", lambda plan: need(plan) - MIB)
+    found = {clause.name: clause for clause in gate.gpu_floor_clauses(runs.RunCache(asked))}
+    assert "by a run's measure" in found["byte_under_card_floor_is_refused"].failure.message
+    assert "was let through" in found["card_midpoint_refuses_two_slots"].failure.message
+
+
+def test_a_floor_that_is_not_enforced_is_caught(asked):
+    interval = gpu_interval(asked.model, runs.run_setup(asked))
+    raised = replace(interval, low=interval.low + 1)
+    assert floors.byte_under_floor_is_refused(asked.model, [raised], raised, {}).verdict == "fail"
 
 
 @pytest.mark.needs_gpu

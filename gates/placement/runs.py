@@ -1,0 +1,105 @@
+"""The gate's runs: which ones this machine can hold, and whether each stayed within its budget."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from tapgate.gates.placement.floors import Interval, judged
+from tapgate.gates.placement.measure import MeasuredRun, measured_run
+from tapgate.gates.request import Request
+from tapgate.gates.verdict import Clause
+from tapgate.model.engine.config import EngineConfig, choose_depth
+from tapgate.model.errors import BadInput
+from tapgate.model.memory import placement
+from tapgate.model.memory.available import CannotPin, OutOfMemory
+from tapgate.model.memory.placement import LEAST_CHUNK, MemoryBudget, Placement, UnderFloor
+from tapgate.model.memory.units import exact_size, format_size
+
+GPU_SETUP, INTERPRETER_SETUP = EngineConfig(depth=2, chunk=LEAST_CHUNK), EngineConfig(ctx=32, depth=1, chunk=4)
+
+
+def run_setup(request: Request) -> EngineConfig:
+    """One slot, and a chunk that placement never shortens, so that all runs cut the prompt alike."""
+    setup = GPU_SETUP if request.device.is_gpu else INTERPRETER_SETUP
+    depth, _ = choose_depth(request.model, request.depth, setup.depth)
+    return replace(setup, ctx=request.ctx or setup.ctx, depth=depth)
+
+
+class RunCache:
+    """Runs by placement. Each is held to its plan's own need, so it stands for every budget that gives it.
+
+    The first has the user's own placement. By default it has two slots, if they fit.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.setup = request, run_setup(request)
+        self.done: dict[EngineConfig, MeasuredRun] = {}
+        self.out_of_memory: dict[EngineConfig, str] = {}
+        try:
+            self._run(self._own_placement(request.parallel or 2))
+        except (UnderFloor, CannotPin):
+            if request.parallel:
+                raise
+            self._run(self._own_placement(1))
+
+    def with_slots(self, slots: int) -> MeasuredRun | None:
+        """Any run of that many slots. None if this machine holds none."""
+        if run := next((run for setup, run in self.done.items() if setup.slots == slots), None):
+            return run
+        with suppress(BadInput):
+            return self._run(self._own_placement(slots))
+        return None
+
+    def one_slot_runs(self, name: str, interval: Interval, size: int) -> Clause:
+        """One slot loads and decodes within `size` on the interval's side."""
+        request, budget = self.request, interval.budget(size, slots=1)
+        if interval.side == "host" and not interval.low:
+            return Clause.not_run(name, "with one block of experts, no budget makes one slot offload less than two")
+        try:
+            placed = placement.fit(request.model, interval.setup, budget)
+        except UnderFloor as refusal:
+            return judged(name, 1, "refused", [str(refusal)])
+        try:
+            own = replace(MemoryBudget.of(request), n_cpu_moe=placed.setup.n_cpu_moe)
+            placement.place(request.model, placed.setup, own, request.device)
+        except BadInput as refusal:
+            return _too_little_memory(name, refusal)
+        try:
+            run = self._run(placed)
+        except CannotPin as refusal:
+            return _too_little_memory(name, refusal)
+        detail = f"{format_size(size)}, with --n-cpu-moe {placed.setup.n_cpu_moe}"
+        if interval.side == "host":
+            detail += f" at a GPU budget of {format_size(interval.gpu_budgets[1])}"
+        return judged(name, 1, detail, _outside(run, budget) if run else [self.out_of_memory[placed.setup]])
+
+    def _own_placement(self, slots: int) -> Placement:
+        request = self.request
+        return placement.place(
+            request.model, replace(self.setup, slots=slots), MemoryBudget.of(request), request.device
+        )
+
+    def _run(self, placed: Placement) -> MeasuredRun | None:
+        """None if it outgrew its plan."""
+        if placed.setup not in self.done and placed.setup not in self.out_of_memory:
+            try:
+                self.done[placed.setup] = measured_run(self.request, placed)
+            except OutOfMemory as error:
+                self.out_of_memory[placed.setup] = str(error)
+        return self.done.get(placed.setup)
+
+
+def _too_little_memory(name: str, refusal: BadInput) -> Clause:
+    reason = f"this machine has too little memory: {str(refusal).partition('. What')[0]}"
+    return Clause.not_run(name, reason, needs_card=True)
+
+
+def _outside(run: MeasuredRun, budget: MemoryBudget) -> list[str]:
+    """How a run failed its budget. A host budget tests nothing unless experts were really on the host."""
+    faults = [
+        f"{run.title} took {exact_size(used)} of a {side} budget of {exact_size(limit)}"
+        for side, used, limit in (("GPU", run.peak.reserved, budget.gpu), ("host", run.held.host, budget.host))
+        if limit is not None and used > limit
+    ]
+    if budget.host is not None and not run.held.host:
+        faults.append(f"{run.title} kept no experts on the host")
+    return faults
