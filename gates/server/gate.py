@@ -33,8 +33,6 @@ def run(request: Request) -> GateResult:
     result = GateResult("server", [], [f"{api.name} at {api.connection.url}, taken to have {precision}"])
 
     request.progress(f"server: asking {api.name}")
-    result.clauses += draft_on.draft_is_on(api, prompts, request.depth)
-    ids = tokenizer.tokenizer_gives_the_files_ids(api)
     parallel = request.parallel or CONCURRENT
     transcript = record(
         api, prompts, rounds=target.rounds, chunk=target.prefill_chunk, parallel=parallel, seed=request.seed
@@ -44,6 +42,8 @@ def run(request: Request) -> GateResult:
         _compare_speeds(api, plain, prompts, result)
     if not any(text.tokens for text in transcript.texts):
         raise BadInput(f"{api.connection.url} gave no tokens that could be identified: let it return logprobs")
+    ids = tokenizer.tokenizer_gives_the_files_ids(api)
+    result.clauses += draft_on.draft_is_on(api, prompts, request.depth)
     result.clauses.append(draft_on.draft_has_the_stated_depth(_counted(transcript), request.depth))
 
     request.progress("server: running the oracle on its tokens")
@@ -51,6 +51,8 @@ def run(request: Request) -> GateResult:
     result.clauses.append(ids)
     if any(each.cached is None for each in transcript.cached.completions):
         result.notices.append("the server does not report cache hits, so its cached prefixes may have been cold")
+    if api.lost:
+        result.notices.append(f"{len(api.lost)} texts were not judged: the server fails on output that is not UTF-8")
     requests = sum(len(each.connection.sent) for each in (api, plain) if each)
     result.data |= {"url": api.connection.url, "api": api.name, "precision": str(precision), "requests": requests}
     return result

@@ -18,22 +18,26 @@ from tapgate.model.device import Device
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
+CHUNK = 64
+# On a CPU, MLX would call a C++ compiler for each fused op.
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "MLX_DISABLE_COMPILE": "1"}
 
 
 def llama_servers():
-    """By the name of their prefix."""
-    prefixes = map(Path, filter(None, os.environ.get("TAPGATE_LLAMA_BUILDS", "").split(":")))
+    """Every llama-server in the prefixes of TAPGATE_LLAMA_BUILDS, by the name of its prefix."""
+    prefixes = map(Path, filter(None, os.environ.get("TAPGATE_LLAMA_BUILDS", "").split(os.pathsep)))
     return {prefix.name: program for prefix in prefixes if (program := prefix / "bin/llama-server").exists()}
 
 
-def llama_server(program, model, *flags, depth=2):
+def llama_server(program, model, *flags, depth=2, slots=1):
+    """One slot by default, because b9222 gives wrong tokens when it drafts for several at once."""
     draft = ["--spec-type", "draft-mtp", "--spec-draft-n-max", depth] if depth else []
     quiet = ["-t", 1, "--poll", 0, "--threads-http", 4, "--cache-ram", 0]
-    return serving([program, "-m", model, "-c", 3072, "-np", 4, *quiet, *draft, *flags])
+    return serving([program, "-m", model, "-c", 768 * slots, "-np", slots, "-ub", CHUNK, *quiet, *draft, *flags])
 
 
-def mlx_server(folder, *flags):
-    return serving([sys.executable, "-m", "mlx_lm", "server", "--model", folder, *flags])
+def mlx_server(folder):
+    return serving([sys.executable, "-m", "mlx_lm", "server", "--model", folder, "--prefill-step-size", CHUNK])
 
 
 @contextmanager
@@ -44,7 +48,7 @@ def serving(command):
         port = probe.getsockname()[1]
     url = f"http://{LOOPBACK}:{port}"
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile() as log:
-        environment = os.environ | {"HOME": home, "HF_HOME": home, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+        environment = os.environ | ENVIRONMENT | {"HOME": home, "HF_HOME": home}
         arguments = [*map(str, command), "--host", LOOPBACK, "--port", str(port)]
         process = subprocess.Popen(arguments, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
@@ -67,6 +71,7 @@ def _healthy(url):
 
 
 def run_gate(url, model, depth=None, seed=0, **target):
+    target = {"prefill_chunk": CHUNK} | target
     return gate.run(Request(model, Device("cpu", "CPU"), depth=depth, seed=seed, server=Target(url, **target)))
 
 

@@ -32,7 +32,10 @@ def answering(answer):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
             served.seen.append((self.path, self.headers, body))
-            reply = answer(self.path, body)
+            try:
+                reply = answer(self.path, body)
+            except httpx2.HTTPStatusError as error:
+                reply = error.response.status_code, error.response.content
             if callable(reply):
                 reply(self.wfile)
             else:
@@ -68,11 +71,13 @@ class Engine:
 
     def __init__(self, drafting_url, plain_url):
         self.drafting_url, self.plain_url = drafting_url, plain_url
-        self._client = httpx2.Client(trust_env=False, verify=False, timeout=None)
+        self._client = httpx2.Client(trust_env=False, verify=False, timeout=None, headers={"Connection": "close"})
         self._remembered = functools.cache(self._send)
 
     def _send(self, url, body):
-        return (self._client.get(url) if body == "null" else self._client.post(url, content=body)).text
+        return (
+            (self._client.get(url) if body == "null" else self._client.post(url, content=body)).raise_for_status().text
+        )
 
     def ask(self, url, body):
         return json.loads(self._remembered(url, json.dumps(body)))

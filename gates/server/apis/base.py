@@ -14,6 +14,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.text.tokenizer import Tokenizer
 
+NOT_UTF8 = "Failed to parse input"  # how older llama-servers fail a request whose tokens spell no valid text
 UNDERFLOW = -60.0  # servers take logprobs from f32 probabilities, and put a placeholder where those vanish
 
 
@@ -33,6 +34,7 @@ class Api(ABC):
 
     def __init__(self, connection: Connection, model: ModelFile, served_model: str | None) -> None:
         self.connection, self.tokenizer = connection, Tokenizer(model.metadata)
+        self.lost: list[Query] = []  # the server ran them, and could not send the text
         self._vocab = model.spec.vocab
         self._model_field = {"model": served_model} if served_model else {}
 
@@ -40,12 +42,18 @@ class Api(ABC):
     def _complete(self, query: Query) -> Completion: ...
 
     def _tokenize_body(self, text: str) -> dict[str, Any]:
-        return {"prompt": text}
+        return {"prompt": text, "content": text}  # llama-server may be behind another API
 
     def complete(self, query: Query) -> Completion:
         started = time.perf_counter()
-        with self.reading("a completion"):
-            completion = self._complete(query)
+        try:
+            with self.reading("a completion"):
+                completion = self._complete(query)
+        except WrongAnswer as error:
+            if NOT_UTF8 not in str(error):
+                raise
+            self.lost.append(query)
+            completion = Completion(query.prompt, (), {})
         self._check(completion)
         return replace(completion, tokens=completion.tokens[: query.length], seconds=time.perf_counter() - started)
 

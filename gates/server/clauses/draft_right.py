@@ -79,7 +79,13 @@ def accepted_drafts_match_the_oracle(
         detail += " with full chains, which the server cuts short"
     band = pins.SERVER_SIGMAS * math.sqrt(variance)
     low, high = math.ceil(least - band), math.floor(predicted.accepted + band)
-    figures = {"reported": reported.accepted, "predicted": predicted.accepted, "least": low, "most": high}
+    figures: dict[str, float] = {
+        "reported": reported.accepted,
+        "predicted": predicted.accepted,
+        "least": low,
+        "most": high,
+    }
+    figures["share_of_band"] = max(least - reported.accepted, reported.accepted - predicted.accepted, 0) / band
     if not low <= reported.accepted <= high:
         look_at = LOOK_AT if reported.accepted < low else "whether it accepts drafts that it should reject"
         message = f"drafts: {detail}, and near-ties allow {low} to {high}; look at {look_at}"

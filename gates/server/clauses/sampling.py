@@ -61,8 +61,7 @@ def _scores(rows: Sequence[Row], reference: Reference) -> tuple[Score, Score, Er
         assert row.token is not None
         exact, imitated = reference.exact[row.context], reference.imitated[row.context]
         kept = likeliest(exact, SAMPLED.top_k)
-        # One logprob must have risen, or the other fallen, by half of the gap.
-        below.logprobs.append((row.context, max(exact[kept[-1]] - exact[row.token], 0) / 2))
+        below.margins.append((row.context, max(exact[kept[-1]] - exact[row.token], 0)))
         if row.token in kept:
             tempered = np.array([[own[token] for token in kept] for own in (exact, imitated)]) / SAMPLED.temperature
             chances = special.softmax(tempered, axis=1)
