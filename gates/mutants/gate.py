@@ -62,9 +62,10 @@ def _gather(request: Request, mutants: Sequence[Mutant], run: Callable[[list[Job
             results[index] = MutantResult(mutant, "survived", answer)
         elif injected:
             results[index] = result_of(mutant, answer)
-            request.progress(f"mutants: {index + 1} of {len(mutants)}, {mutant.name}")
         else:
             clean.append(answer)
+            continue
+        request.progress(f"mutants: {index + 1} of {len(mutants)}, {mutant.name} {results[index].account}")
     ordered = [results[index] for index in sorted(results)]
     clauses = [clean_engine_passes(clean), *(result.clause() for result in ordered)]
     notices = [_counts(ordered)]
