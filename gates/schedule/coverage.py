@@ -9,6 +9,7 @@ from tapgate.model.generate.speculative import DRAFTED, PLAIN
 
 NATURAL_KEEP = "plain pass after the draft's own multi-row keep"
 AFTER_REJECTION = "drafted pass after a rejection"
+PLAIN_AFTER_REJECTION = "plain pass after a rejection"
 AFTER_PLAIN = "drafted pass after a plain pass"
 STOP = "end of text"
 STOP_INSIDE = "end of text inside accepted drafts"
@@ -32,13 +33,14 @@ def _forced(rows: int) -> str:
 def by_clause(setup: EngineConfig) -> dict[str, list[str]]:
     """A clause whose list is empty cannot apply to this setup."""
     drafts, keeps = setup.depth > 0, range(1, setup.depth + 2)
+    rollbacks = [*map(_forced, keeps), AFTER_REJECTION, PLAIN_AFTER_REJECTION, AFTER_PLAIN]
     mixes = [schedules.ABSENT, schedules.WITHOUT_FIRST, schedules.MOVED] + [
         schedules.SHARED,
         schedules.TOGETHER,
     ] * drafts
     return {
         "plain_pass_follows_multirow_keep": [NATURAL_KEEP, *map(_plain_after, keeps[1:])] * drafts,
-        "every_keep_count_rolls_back": [*map(_forced, keeps), AFTER_REJECTION, AFTER_PLAIN] * drafts,
+        "every_keep_count_rolls_back": rollbacks * drafts,
         "end_of_text_ends_the_text": [STOP_INSIDE if drafts else STOP],
         "token_limit_ends_the_text": [LIMIT_INSIDE if drafts else LIMIT],
         "context_fills_to_its_edge": [EDGE] + [DRAFTED_EDGE] * drafts,
@@ -81,11 +83,13 @@ def reached(run: SequenceRun, index: int, expected: Expected, ctx: int) -> set[s
     kind, kind_before = (each.action and each.action.kind for each in (result, before))
     prompt, cut = len(run.sequence.baseline.prompt), len(expected.tokens) < expected.agreed
     after_keep = kind is PLAIN and len(before.tokens) > 1
+    after_rejection = len(before.tokens) <= len(before.proposals)
     found = {
         _plain_after(len(before.tokens)): after_keep,
         NATURAL_KEEP: after_keep and before.script is None,
         _forced(expected.agreed): result.script is not None and not cut,
-        AFTER_REJECTION: kind is DRAFTED and len(before.tokens) <= len(before.proposals),
+        AFTER_REJECTION: kind is DRAFTED and after_rejection,
+        PLAIN_AFTER_REJECTION: kind is PLAIN and after_rejection,
         AFTER_PLAIN: kind is DRAFTED and kind_before is PLAIN,
         STOP: expected.finish == "stop",
         STOP_INSIDE: expected.finish == "stop" and cut,

@@ -27,6 +27,13 @@ def _feed_before_the_norm(original: Original, p: Pass) -> Tensor:
     return fed
 
 
+def _leave_the_output_unnormed(original: Original, engine: Engine, *args: Any, **options: Any) -> Tensor:
+    logits: Tensor = original(engine, *args, **options)
+    rows = engine.chain.count
+    engine.buffers["draft.hidden"][:rows].copy_(engine.buffers["stream"][:rows])
+    return logits
+
+
 def _hidden_first(
     original: Original, embedding: Tensor, gain: Tensor, hidden: Tensor, hidden_gain: Tensor, *rest: Any
 ) -> None:
@@ -87,7 +94,7 @@ MUTANTS = (
     ),
     known_fault(
         "chain_fed_unnormed_output", "mtp_hnorm-4",
-        wrap_method(forward, "chained_feed", lambda _, p: p.s.stream.clone()),
+        wrap_method(Engine, "propose", _leave_the_output_unnormed),
         CHAIN, "ikawrakow/ik_llama.cpp#1815", step=7,
     ),
     known_fault(

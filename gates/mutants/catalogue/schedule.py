@@ -34,8 +34,9 @@ SLOTS = "slots_share_passes"
 
 LIMIT_ALONE = SchedulePart((TOKEN_LIMIT,))
 STOP_ALONE = SchedulePart((END_OF_TEXT,))
-EDGE_ALONE = SchedulePart((EDGE,))
-WITH_DRAFT_RUN = SchedulePart((TOKEN_LIMIT,), reference_draft=True)
+EDGE_ALONE = SchedulePart((EDGE,))  # a pass that rejects only its last proposal, and then a plain pass
+EDGE_WITH_DRAFT_RUN = SchedulePart((EDGE,), reference_draft=True)
+LIMIT_WITH_DRAFT_RUN = SchedulePart((TOKEN_LIMIT,), reference_draft=True)
 MIXED = SchedulePart(mixed=True)
 ALONE_AND_MIXED = SchedulePart(REQUIRED, mixed=True)
 
@@ -178,34 +179,34 @@ def _timid_at_the_edge(original: Original, decoder: Decoder, slot: int, depth: i
 _MUTANTS = (
     Mutant(
         "draft_cursor_too_far", "draft cursor one too far after a rejection",
-        PROPOSALS, _cursor_too_far, WITH_DRAFT_RUN, "ohdearquant/lattice#1360",
+        PROPOSALS, _cursor_too_far, LIMIT_WITH_DRAFT_RUN, "ohdearquant/lattice#1360",
         equivalent="the draft has no cursor of its own; its chain is placed one position late after a rejection",
     ),
     Mutant(
         "accepted_token_has_no_draft_row", "accepted token gets no draft cache row",
         CACHE, wrap_method(Decoder, "step", partial(_skip_last_draft_row, lambda done: len(done.tokens) > 1)),
-        WITH_DRAFT_RUN, "ohdearquant/lattice#1396",
+        EDGE_WITH_DRAFT_RUN, "ohdearquant/lattice#1396",
     ),
     Mutant(
         "cleanup_drops_draft_row", "clean-up also drops a committed draft row",
-        CACHE, _after_rejection(_drop_committed_draft_row), WITH_DRAFT_RUN, "ikawrakow/ik_llama.cpp#1757",
+        CACHE, _after_rejection(_drop_committed_draft_row), EDGE_WITH_DRAFT_RUN, "ikawrakow/ik_llama.cpp#1757",
         equivalent="nothing is cleaned up here; a clean-up that starts one row early is added",
     ),
     Mutant(
         "rejected_rows_stay_in_state", "rejected rows stay in the recurrent state",
-        ROLLS_BACK, _after_rejection(keep_rejected_state), LIMIT_ALONE, "z-lab/dflash#172",
+        ROLLS_BACK, _after_rejection(keep_rejected_state), EDGE_ALONE, "z-lab/dflash#172",
     ),
     Mutant(
         "conv_window_not_rolled_back", "state rolled back, conv window not",
-        ROLLS_BACK, _after_rejection(keep_rejected_window), LIMIT_ALONE, "ggml-org/llama.cpp#28123",
+        ROLLS_BACK, _after_rejection(keep_rejected_window), EDGE_ALONE, "ggml-org/llama.cpp#28123",
     ),
     Mutant(
         "plain_pass_reads_first_snapshot", "plain pass after a multi-row keep reads the first snapshot",
-        PLAIN_PASS, _plain_reads_first_snapshot, LIMIT_ALONE, "vllm-project/vllm#56531",
+        PLAIN_PASS, _plain_reads_first_snapshot, EDGE_ALONE, "vllm-project/vllm#56531",
     ),
     Mutant(
         "verified_state_never_committed", "verified state never committed",
-        PLAIN_PASS, wrap_method(Decoder, "step", _never_commit_state), LIMIT_ALONE,
+        PLAIN_PASS, wrap_method(Decoder, "step", _never_commit_state), EDGE_ALONE,
         "sgl-project/sglang#26351",
     ),
     Mutant(
@@ -235,7 +236,7 @@ _MUTANTS = (
     Mutant(
         "plain_pass_skips_the_draft", "a plain pass leaves no draft cache row",
         CACHE, wrap_method(Decoder, "step", partial(_skip_last_draft_row, lambda done: not done.proposals)),
-        WITH_DRAFT_RUN,
+        EDGE_WITH_DRAFT_RUN,
     ),
     Mutant(
         "chain_fed_another_slots_output", "a chained draft step is fed another slot's output",
@@ -251,7 +252,7 @@ _MUTANTS = (
     ),
     Mutant(
         "wrong_proposals_accepted", "every proposal is accepted, whatever the trunk draws",
-        PLAIN_RUN, edit_kernel("accept_kernel", "(drawn != proposed)", "(row + 1 >= count)"), LIMIT_ALONE,
+        PLAIN_RUN, edit_kernel("accept_kernel", "(drawn != proposed)", "(row + 1 >= count)"), EDGE_ALONE,
     ),
 )  # fmt: skip
 MUTANTS = tuple(replace(mutant, model="dense") for mutant in _MUTANTS)

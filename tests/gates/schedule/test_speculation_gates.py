@@ -135,7 +135,7 @@ def test_a_sequence_that_the_gate_draws_passes(pool):
 )
 def test_an_injected_fault_fails_its_clause(narrow, device, name):
     with MUTANTS[name].plant():
-        clauses = MUTANTS[name].trial(Request(narrow, device, depth=1))
+        clauses = MUTANTS[name].trial(Request(narrow, device))
     assert MUTANTS[name].expected in [clause.name for clause in clauses if clause.verdict == "fail"]
 
 
