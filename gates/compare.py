@@ -1,31 +1,37 @@
 """The verdict on another engine's taps. It needs no GPU, no Triton and no llama.cpp."""
 
-import difflib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from tapgate.gates.judge import Judge, Judgement, Run, VersusReference, drift
+import torch
+
+from tapgate.gates.judge import Judge, Judgement, Run, VersusReference, coverage, drift
 from tapgate.gates.judge.activation_quant import with_activation_quant
 from tapgate.gates.judge.align import Aligned
 from tapgate.gates.judge.diagnose.messages import listed
-from tapgate.gates.judge.outcome import count
+from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
+from tapgate.gates.judge.invariance import same_bits
+from tapgate.gates.judge.names import Respeller, unknown_names
 from tapgate.gates.oracle.error.precision import Precision
-from tapgate.gates.oracle.qwen35 import tap_names
-from tapgate.gates.verdict import Failure, GateResult
-from tapgate.model.device import find_device
-from tapgate.model.errors import BadInput
+from tapgate.gates.oracle.taps import nodes_by_name
+from tapgate.gates.verdict import Clause, GateResult
+from tapgate.model.device import CPU, Device, find_device
+from tapgate.model.errors import Absent, BadInput
 from tapgate.model.file import ModelFile, open_model
-from tapgate.refsets import source as declared
 from tapgate.refsets.foreign.open import Names, apply_map, open_taps
-from tapgate.refsets.source import TapSource
+from tapgate.refsets.source import DeclaredPrecision, Info, TapSource, op_precisions, precision_of_op
 from tapgate.refsets.store.reader import open_set
 
 PathLike = str | os.PathLike[str]
 
-_UNKNOWN_SHOWN = 8
-_FLAGS = {"activations": "--precision", "state": "--state-precision", "kv": "--kv-precision"}
+OWN, REFERENCE, HELD = "taps_follow_from_their_inputs", "reference_is_explained", "taps_are_held_to_the_set"
+
+
+class Inconclusive(BadInput, AssertionError):
+    """Nothing failed, but the taps prove too little to pass."""
 
 
 def compare(
@@ -35,158 +41,175 @@ def compare(
     precision: str | None = None,
     state: str | None = None,
     kv: str | None = None,
+    accumulation: str | None = None,
+    op_precision: Mapping[str, str] | Iterable[str] = (),
     pairing: str | None = None,
     activation_quant: str | None = None,
     refset: PathLike | None = None,
     names: Names = None,
+    waive: str | Iterable[str] = (),
+    batch_invariant: bool = False,
+    allow_unjudged: bool = False,
     device: str = "cpu",
     blind_spots: bool = True,
     progress: Callable[[str], None] | None = None,
 ) -> GateResult:
     """Hold each tap to the oracle, given the engine's own earlier taps, and to `refset` if there is one.
 
-    What is left as None is taken from the taps' own declaration. Raises `BadInput` if nothing could be checked.
+    What is left as None is taken from the taps' own declaration. An inconclusive run has an `error`.
     """
     model = model if isinstance(model, ModelFile) else open_model(Path(model))
-    declared.Info(pairing=pairing, precision=declared.Precision(precision, state, kv))  # refuses unknown values
-    source = _open(taps, model, names, pairing)
-    run = _run(source, precision, state, kv, pairing)
-    model, notices = with_activation_quant(model, run, activation_quant, find_device(device).name)
-    notices += _unknown_names(source, model)
-    jobs: dict[str, Run | VersusReference] = {"taps_follow_from_their_inputs": run}
+    given = DeclaredPrecision(precision, state, kv, accumulation, op_precisions(op_precision))
+    source, notices = _open(taps, model, names, pairing)
+    waivers = (waive,) if isinstance(waive, str) else tuple(waive)
+    run = replace(_declared(source, Info(precision=given, pairing=pairing), model), waivers=waivers)
+    jobs: dict[str, Run | VersusReference] = {OWN: replace(run, foreign=True, coverage=blind_spots)}
     if refset is not None:
-        reference = replace(_run(open_set(Path(refset), model.identity())), spans=False)
+        reference = _declared(open_set(Path(refset), model.identity()), Info(), model)
+        reference = replace(reference, spans=False, waivers=waivers)
         aligned = Aligned(reference, run, model.spec)
         notices += _unmatched(aligned)
-        jobs |= {"reference_is_explained": reference, "taps_are_held_to_the_set": VersusReference(run, reference)}
+        jobs |= {REFERENCE: reference, HELD: VersusReference(run, reference)}
 
-    judge = Judge(model, find_device(device).name, progress)
-    outcomes = dict(zip(jobs, judge.judge(*jobs.values()), strict=True))
-    own = outcomes["taps_follow_from_their_inputs"]
-    if not any(outcome.failure for outcome in outcomes.values()):
-        _refuse_if_empty(own, outcomes.get("taps_are_held_to_the_set"), notices)
-
-    result = GateResult("compare", [], notices)
-    result.data = {
-        "precision": {name: getattr(run.precision, name) for name in _FLAGS},
-        "pairing": run.pairing,
-        "heat": {name.replace("_", " ").capitalize(): outcome.heat() for name, outcome in outcomes.items()},
-        "ties": outcomes.get("taps_are_held_to_the_set", own).ties(),
-    }
+    device = oracle_device(device, notices.append).name
+    model, quantized = with_activation_quant(model, run, activation_quant, device)
+    notices += quantized
+    outcomes = dict(zip(jobs, Judge(model, device, progress).judge(*jobs.values()), strict=True))
+    result = GateResult("compare", [_clause(name, outcome) for name, outcome in outcomes.items()], notices)
+    result.data = _data(run, outcomes)
     if refset is not None:
         result.data["drift"] = drift(source, aligned)
-    if own.failure:
-        own.failure = _with_hints(judge, run, own.failure, result)
-        result.data["suspects"] = own.suspects
-        result.notices += [own.advice] if own.advice else []
-    result.notices += _unjudged(own)
-    result.clauses = [outcome.clause(name) for name, outcome in outcomes.items()]
-    if result.passed and blind_spots:
-        result.data["blind_spots"] = blind = judge.blind_spots(run)
-        if blind:
-            heading = f"with {run.precision}, these taps could not have shown {count(len(blind), 'known fault')}:"
-            result.notices += [heading, *(f"  {fault}" for fault in blind)]
+    if batch_invariant:
+        result.clauses.append(same_bits(run, model.spec))
+    unused = [pattern for pattern in waivers if pattern not in {finding.waived_by for finding in result.findings}]
+    notices += [f"nothing needed the waiver {listed([repr(pattern) for pattern in unused])}"] * bool(unused)
+    _note_what_was_not_judged(result, outcomes[OWN], run, model, allow_unjudged)
+    if blind_spots and not result.first_failure and outcomes[OWN].compared:
+        _note_what_was_proved(result, outcomes[OWN], run, model)
     return result
 
 
-def assert_taps(taps: PathLike | TapSource, model: PathLike | ModelFile, **options: object) -> GateResult:
-    """For pytest: raise an `AssertionError` that names the first bad op. Takes the options of `compare`."""
+def assert_taps(taps: PathLike | TapSource, model: PathLike | ModelFile, **options: Any) -> GateResult:
+    """For pytest: raise wherever `tapgate compare` would not exit 0. It takes the options of `compare`.
+
+    A failure raises an `AssertionError` that names every finding, and an inconclusive run raises `Inconclusive`.
+    """
     __tracebackhide__ = True
-    result = compare(taps, model, **{"blind_spots": False, **options})  # type: ignore[arg-type]
-    if failure := result.first_failure:
-        lines = [f"FAIL {failure.message}", *(f"matches: {match}" for match in failure.matches), *result.notices]
+    result = compare(taps, model, **{"blind_spots": False, **options})
+    lines = [*(line for finding in result.findings for line in finding.lines()), *result.notices]
+    if result.first_failure:
         raise AssertionError("\n".join(lines))
+    if result.error:
+        raise Inconclusive("\n".join([result.error, *lines]))
     return result
 
 
-def _open(taps: PathLike | TapSource, model: ModelFile, names: Names, pairing: str | None) -> TapSource:
+def oracle_device(wanted: str, notice: Callable[[str], None]) -> Device:
+    """Resolve a `--device` value. `auto` takes the CPU if the GPU is too full, or torch cannot run on it."""
+    device = find_device(wanted)
+    if device.notice:
+        notice(device.notice)
+    if not device.is_gpu:
+        return device
+    try:
+        torch.zeros(Judge.GPU_BYTES // 8 if wanted == "auto" else 1, dtype=torch.float64, device=device.name)[0].item()
+    except RuntimeError as error:
+        cause = f"the oracle cannot run on {device.description}: {str(error).partition(chr(10))[0]}"
+        if wanted != "auto":
+            raise Absent(f"{cause}. Use --device cpu") from None
+        notice(f"{cause}; it runs on the CPU")
+        return CPU
+    return device
+
+
+def _open(
+    taps: PathLike | TapSource, model: ModelFile, names: Names, pairing: str | None
+) -> tuple[TapSource, list[str]]:
+    respell = Respeller(model.spec)
     if isinstance(taps, str | os.PathLike):
-        return open_taps(taps, model.spec, names, model.identity(), pairing)
-    if taps.info.model not in (None, model.identity()):
+        source = open_taps(taps, model.spec, names, model.identity(), pairing, respell=respell)
+    elif taps.info.model in (None, model.identity()):
+        source = apply_map(taps, model.spec, names, respell=respell)
+    else:
         raise BadInput("the taps were made from another model")
-    return apply_map(taps, model.spec, names)
+    return source, [*source.notices, *respell.notices(source), *unknown_names(source, model.spec)]
 
 
-def _run(
-    source: TapSource,
-    activations: str | None = None,
-    state: str | None = None,
-    kv: str | None = None,
-    pairing: str | None = None,
-) -> Run:
+def _declared(source: TapSource, flags: Info, model: ModelFile) -> Run:
     """A flag outranks the taps' declaration. An undeclared KV cache is taken to be 16-bit, as nearly all are."""
-    own = source.info.precision
-    if not (activations := activations or own.activations):
+    given, own = flags.precision, source.info.precision
+    if not (activations := given.activations or own.activations):
         raise BadInput("the taps do not declare their precision: give --precision f32, f16, bf16 or ggml")
+    for rule in given.ops:
+        if not any(precision_of_op((rule,), name) for name in nodes_by_name(model.spec)):
+            raise BadInput(f"--op-precision {rule[0]}={rule[1]} matches no tap of this model")
     precision = Precision(
-        activations, state or own.state or "f32", kv or own.kv or ("bf16" if activations == "bf16" else "f16")
+        activations,
+        state=given.state or own.state or "f32",
+        kv=given.kv or own.kv or ("bf16" if activations == "bf16" else "f16"),
+        accumulation=given.accumulation or own.accumulation,
+        ops=given.ops + own.ops,
     )
-    return Run(source, precision, pairing or source.info.pairing or "zero-row")
-
-
-def _unknown_names(source: TapSource, model: ModelFile) -> list[str]:
-    """A notice for each name that the model's graph lacks, with the nearest that it has."""
-    known = {graph: dict.fromkeys(tap_names(model.spec, graph)) for graph in ("trunk", "draft")}
-    unknown: dict[str, str] = {}
-    for index, step in enumerate(source.steps):
-        unknown |= {name: step.graph for name in sorted(source.names(index)) if name not in known[step.graph]}
-    notices = [_unknown(name, graph, known) for name, graph in list(unknown.items())[:_UNKNOWN_SHOWN]]
-    if rest := list(unknown)[_UNKNOWN_SHOWN:]:
-        notices.append(f"also unknown and not judged: {listed(rest, 3 * _UNKNOWN_SHOWN)}")
-    return notices
-
-
-def _unknown(name: str, graph: str, known: Mapping[str, Mapping[str, None]]) -> str:
-    other = "draft" if graph == "trunk" else "trunk"
-    if name in known[other]:
-        return f"tap {name} was not judged: it is the {other}'s, and lies in a step of the {graph}"
-    nearest = difflib.get_close_matches(name[:100], [*known[graph], *known[other]], n=3, cutoff=0.2)
-    return f"unknown tap {name} was not judged" + (f"; nearest: {', '.join(nearest)}" if nearest else "")
+    return Run(source, precision, flags.pairing or source.info.pairing or "zero-row")
 
 
 def _unmatched(aligned: Aligned) -> list[str]:
     advice = "`tapgate dump --like TAPS` makes a set for the same steps"
     if len(aligned.unmatched) == len(aligned.steps):
         raise BadInput(f"the reference set has the tokens of none of these steps; {advice}")
+    if not aligned.unmatched:
+        return []
     steps = listed([str(step) for step in aligned.unmatched])
-    return [f"not held to the set, which lacks their rows or pairs the draft otherwise: step {steps}; {advice}"] * bool(
-        steps
-    )
+    return [f"not held to the set, which lacks their rows or pairs the draft otherwise: step {steps}; {advice}"]
 
 
-def _refuse_if_empty(own: Judgement, held: Judgement | None, notices: Sequence[str]) -> None:
-    if not own.compared:
-        if own.scores:
-            cause = "across these gaps, every band is larger than its tap. Tap l_out of each layer"
-        elif own.given:
-            cause = f"the inputs of {listed(own.given)} are neither tapped nor computable"
-        else:
-            cause = "no tap has a name that the model's graph has"
-        raise BadInput("; ".join([f"nothing was checked: {cause}", *notices]))
-    if held and not held.compared:
-        raise BadInput("nothing was held to the set: it has none of these taps at these steps")
+def _clause(name: str, outcome: Judgement) -> Clause:
+    if outcome.compared or outcome.failure:
+        return outcome.clause(name)
+    reason = "the set has none of these taps at these steps" if name == HELD else "no tap could be judged"
+    return replace(Clause.not_run(name, reason), findings=tuple(outcome.findings))
 
 
-def _with_hints(judge: Judge, run: Run, failure: Failure, result: GateResult) -> Failure:
-    """Say so if another declaration would have explained the failing tap."""
-    if failure.error is None:
-        return failure
-    flags = [
-        f"{flag} {getattr(fit, name)}"
-        for fit in judge.coarser_fits(run, failure)
-        for name, flag in _FLAGS.items()
-        if getattr(fit, name) != getattr(run.precision, name)
+def _data(run: Run, outcomes: Mapping[str, Judgement]) -> dict[str, Any]:
+    own = outcomes[OWN]
+    precision = {name: getattr(run.precision, name) for name in ("activations", "state", "kv", "accumulation")}
+    data = {
+        "precision": precision | {"ops": dict(reversed(run.precision.ops))},
+        "pairing": run.pairing,
+        "heat": {name.replace("_", " ").capitalize(): outcome.heat() for name, outcome in outcomes.items()},
+        "ties": outcomes.get(HELD, own).ties(),
+        "margins": own.margins(),
+    }
+    return data | ({"suspects": own.suspects, "fits": own.fits} if own.failure else {})
+
+
+def _note_what_was_not_judged(result: GateResult, own: Judgement, run: Run, model: ModelFile, allowed: bool) -> None:
+    if own.unjudged:
+        result.notices.append(f"taken as given in steps that lack their inputs: {listed(own.unjudged)}")
+    reasons = coverage.gaps(own, run, model.spec)
+    reasons += [
+        f"{clause.name} did not run: {clause.detail}" for clause in result.clauses[1:] if clause.verdict == "not_run"
     ]
-    result.data["fits"] = flags
-    hints = [f"it fits a coarser precision than declared: {' or '.join(flags)}"] * bool(flags)
-    if pairing := judge.other_pairing_fits(run, failure):
-        hints.append(f"it fits --pairing {pairing}")
-    return replace(failure, message="; ".join([failure.message, *hints]))
+    if not reasons:
+        return
+    if result.first_failure:
+        result.notices += reasons
+    elif allowed:
+        result.clauses.append(
+            Clause.judged("unjudged_taps_are_allowed", 1, "--allow-unjudged passes an inconclusive run")
+        )
+        result.notices += reasons
+    else:
+        result.error = "; ".join(reasons)
 
 
-def _unjudged(own: Judgement) -> list[str]:
-    blunt = [name for name, score in own.scores.items() if not score.conclusive_rows]
-    notices = [f"taken as given in steps that lack their inputs: {listed(own.given)}"] * bool(own.given)
-    return notices + [
-        f"{count(len(blunt), 'tap')} could not have failed, for want of taps before: {listed(blunt)}"
-    ] * bool(blunt)
+def _note_what_was_proved(result: GateResult, own: Judgement, run: Run, model: ModelFile) -> None:
+    ops, blind = coverage.sensitivity(own, model.spec), coverage.blind_spots(own, model)
+    sharpen = coverage.sharpening(own, ops, run, model.spec)
+    result.data["sensitivity"], result.data["sharpen"] = [asdict(op) for op in ops], sharpen
+    result.data["blind_spots"] = [KNOWN_FAULTS[fault].title for fault in blind]
+    result.notices += coverage.sensitivity_lines(ops)
+    if blind:
+        result.notices += coverage.blind_spot_lines(blind, run)
+    if sharpen:
+        result.notices += ["to sharpen the run:", *(f"  {line}" for line in sharpen)]

@@ -53,6 +53,63 @@ SIGMAS = 6.0
 # out the correlation between its inputs' errors: llama.cpp's one-wide gate, carried through a trained layer, reaches 4.
 PEAK_SIGMAS = 4.0
 
+# PIN(2026-12-25): the chance that any pooled test of a run fails an engine whose fixed errors are within the
+# allowances below. Looser: smaller.
+POOLED_FALSE_ALARM = 1e-5
+
+# PIN(2026-12-25): a fit needs this many distinct tokens, or channels, before their scatter says anything.
+POOLED_LEAST_CLUSTERS = 6
+
+# PIN(2026-12-25): however many rows there are, a fit fails only at this multiple of the allowed fixed error.
+POOLED_MARGIN = 2.0
+
+# PIN(2026-12-25): the fixed gain error allowed to a whole tap or op: a third of bf16's roundoff. Double rounding,
+# rounded constants and truncating tensor cores leave one; MLX in bf16 reaches 1e-3.
+FIXED_GAIN = 1.3e-3
+
+# PIN(2026-12-25): that allowance is at least this many deviations, for ops as coarse as a 4-bit cache.
+FIXED_LEAST_SIGMAS = 0.075
+
+# PIN(2026-12-25): and at most this many, for ops as fine as f32, where all of the error may be one fixed bias.
+FIXED_MOST_SIGMAS = 1.5
+
+# PIN(2026-12-25): attention that sums in f16 loses its small terms, and more of them as the cache grows. Its allowance
+# rises to that most at this many positions; llama.cpp's is 1 to 3% short at 4,000. Looser: smaller.
+FIXED_HALF_SUM_POSITIONS = 1024
+
+# PIN(2026-12-25): the allowance for a head, an expert or a range of positions, and for any bias. One rounded constant
+# can scale a whole head.
+FIXED_PART_GAIN = 2.6e-3
+
+# PIN(2026-12-25): its lower bound in deviations. A rounded decay rate moves a head by most of its deviation.
+FIXED_PART_LEAST_SIGMAS = 1.0
+
+# PIN(2026-12-25): its upper bound, which with the margin is the band's own multiple.
+FIXED_PART_MOST_SIGMAS = 3.0
+
+# PIN(2026-12-25): the allowance for the share of a narrow op, or of one expert. A decay gate's bias of -4, rounded to
+# bf16, moves it by up to 0.8%.
+FIXED_NARROW_GAIN = 8e-3
+
+# PIN(2026-12-25): an op with fewer channels than this is narrow: their fixed errors do not cancel.
+NARROW_BELOW = 64
+
+# PIN(2026-12-25): a residual must hold this much of a known fault's own direction. It holds 0 or 1.
+KNOWN_FAULT_SHARE = 0.5
+
+# PIN(2026-12-25): the limit on the RMS of many errors, each in its own deviations. Right engines give about 1, and
+# emulated ones up to 3.1.
+SCALED_ERROR = 8.0
+
+# PIN(2026-12-25): one element counts for at most this many deviations there. A sum in f16 reaches 19.
+SCALED_ERROR_CLIP = 24.0
+
+# PIN(2026-12-25): in pooled tests, each element's variance gains this share of the median in its head.
+TYPICAL_VARIANCE_SHARE = 0.05
+
+# PIN(2026-12-25): a row is conclusive if its band is under this share of it, so that a gross fault would show.
+GROSS_FAULT = 0.5
+
 # PIN(2026-12-25): an error is carried through a curved op by its secant over this many deviations, not by its slope,
 # which is near zero on the flat side of a sigmoid however uncertain the input.
 SECANT_SIGMAS = 3.0

@@ -27,7 +27,7 @@ class Finding:
     message: str  # the whole line, without the leading "FAIL"
     tap: str | None  # the first tap or tensor at which it shows
     test: str  # the test that found it
-    size: float | None = None  # in that test's unit; for taps, relative to the right value
+    size: float | None = None  # in that test's unit, such as a relative error
     layers: tuple[int, ...] = ()
     matches: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()  # what to look at or to try next

@@ -46,8 +46,8 @@ def _best_fit(model: ModelFile, run: Run, device: str) -> quant.ActivationQuant:
 
 def _misfit(model: ModelFile, words: quant.ActivationQuant, sample: Run, device: str) -> float:
     """In logarithms, so that a faulty tap, which is far off under every choice, does not decide."""
-    (judged,) = Judge(replace(model, activation_quant=words), device).judge(sample)
-    errors = (score.error_squares for score in judged.scores.values())
+    scores = Judge(replace(model, activation_quant=words), device).scores(sample)
+    errors = (score.error_squares for score in scores.values())
     return sum(math.log(error) for error in errors if 0 < error < math.inf)
 
 

@@ -18,7 +18,7 @@ from tapgate.refsets.steps import Step
 _Span = tuple[int, int, int]  # a step, and rows start to stop of it
 
 
-def _identities(run: Run, vocab: int, known: dict[tuple, int]) -> list[list[int]]:
+def row_identities(run: Run, vocab: int, known: dict[tuple, int]) -> list[list[int]]:
     """A number for each row of each step, equal for rows with the same token, earlier rows and feed."""
     rows: dict[RowChunk, list[int]] = {}
 
@@ -44,7 +44,7 @@ class Aligned:
         self._source, self._nodes = reference.source, nodes_by_name(spec)
         self.info = reference.source.info
         known: dict[tuple, int] = {}
-        theirs, ours = _identities(reference, spec.vocab, known), _identities(run, spec.vocab, known)
+        theirs, ours = row_identities(reference, spec.vocab, known), row_identities(run, spec.vocab, known)
         where: dict[int, tuple[int, int]] = {}
         for index, rows in enumerate(theirs):
             for row, identity in enumerate(rows):

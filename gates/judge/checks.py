@@ -1,7 +1,7 @@
 """The comparisons themselves: a tap against the oracle, and against a reference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tapgate.gates.judge.evaluate import Evaluator, batches
 from tapgate.gates.judge.outcome import Score
+from tapgate.gates.judge.pooled.probes import Probes
+from tapgate.gates.judge.pooled.suite import Pooled, PooledTests
 from tapgate.gates.oracle.error import estimate, routing
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.graph.nodes import Key, Node, Role
@@ -18,44 +20,52 @@ from tapgate.gates.oracle.graph.timeline import RowChunk
 class Check:
     """Visits the stages in order. Each row's figures stay on the device until its stage ends."""
 
-    def __init__(self, pieces: Sequence[RowChunk], *evaluators: Evaluator) -> None:
-        self.pieces, self.evaluators = pieces, evaluators
-        self.plan = evaluators[0].plan
+    def __init__(self, chunks: Sequence[RowChunk], *evaluators: Evaluator) -> None:
+        self.chunks, self.evaluators = chunks, evaluators
+        self.run, self.plan = evaluators[0].run, evaluators[0].plan
+        computed = {name for evaluator in evaluators for name, _ in evaluator.plan.computed}
+        self.stages = {
+            i for i, stage in enumerate(self.plan.stages) if any(node.name in computed for node in stage.nodes)
+        }
         self.scores: dict[Key, Score] = {}
+        self.totals: dict[str, Score] = {}  # each tap's scores, joined
         self.rows: dict[Key, tuple[np.ndarray, np.ndarray]] = {}  # each row's error and band
         self.tied: dict[str, tuple[int, int]] = {}
+        self.pooled: dict[str, Pooled] = {}
         self._pending: list[tuple[str, dict[RowChunk, int], Tensor]] = []
 
-    @property
-    def failed(self) -> bool:
-        return any(score.ratio > 1 for score in self.scores.values())
+    def fails(self, name: str) -> bool:
+        return self.totals[name].ratio > 1 or (name in self.pooled and bool(self.pooled[name].failed))
 
-    @property
-    def passed(self) -> bool:
-        """Nothing failed, though something could have."""
-        return not self.failed and any(score.conclusive_rows for score in self.scores.values())
+    def passes(self, name: str) -> bool:
+        """The tap did not fail, though it could have."""
+        return name in self.totals and not self.fails(name) and self.totals[name].conclusive_rows > 0
 
-    def run(self, index: int, device: str) -> None:
+    def judge_stage(self, index: int, device: str) -> None:
         stage = self.plan.stages[index]
-        for node, pieces in batches(stage, self.pieces, self.evaluators, device):
-            judged = [piece for piece in pieces if (node.name, piece) in self.plan.targets]
-            taps = [[evaluator.tap(node.name, piece) for piece in judged] for evaluator in self.evaluators]
+        for node, chunks in batches(stage, self.chunks, self.evaluators, device):
+            judged = [chunk for chunk in chunks if (node.name, chunk) in self.plan.targets]
+            taps = [[evaluator.tap(node.name, chunk) for chunk in judged] for evaluator in self.evaluators]
             rows = {
-                piece: 1 if node.state else min(len(side[i].value) for side in taps) for i, piece in enumerate(judged)
+                chunk: 1 if node.state else min(len(side[i].value) for side in taps) for i, chunk in enumerate(judged)
             }
             tails = rows if node.role is Role.HEAD else None
-            results = [evaluator.evaluate(stage, node, pieces, tails) for evaluator in self.evaluators]
+            results = [evaluator.evaluate(stage, node, chunks, tails) for evaluator in self.evaluators]
+            self.observe(node, results[0])
             if judged:
                 found = [
-                    concat([x[None] if node.state else x[-rows[p] :] for x, p in zip(side, judged, strict=True)])
+                    concat([x[None] if node.state else x[-rows[c] :] for x, c in zip(side, judged, strict=True)])
                     for side in taps
                 ]
-                expected = [[side[piece][None] if node.state else side[piece] for piece in judged] for side in results]
-                self._pending.append((node.name, rows, torch.stack(self.compare(node, judged, found, expected))))
+                expected = [[side[chunk][None] if node.state else side[chunk] for chunk in judged] for side in results]
+                self._pending.append((node.name, rows, torch.stack(self.compare(node, rows, found, expected))))
         self._collect()
 
+    def observe(self, node: Node, results: Mapping[RowChunk, Estimate]) -> None:
+        """Called with the oracle's values of every node, tapped or not."""
+
     def compare(
-        self, node: Node, pieces: list[RowChunk], found: list[Estimate], expected: list[list[Estimate]]
+        self, node: Node, rows: Mapping[RowChunk, int], found: list[Estimate], expected: list[list[Estimate]]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each row: the error, its band, the norm that both are relative to, and 1 for a near-tie."""
         raise NotImplementedError
@@ -66,13 +76,14 @@ class Check:
         figures, start = torch.cat([figures for _, _, figures in self._pending], 1).cpu().numpy(), 0
         for name, counts, _ in self._pending:
             node = self.plan.nodes[name]
-            for piece, rows in counts.items():
-                assert piece.step is not None
+            for chunk, rows in counts.items():
+                assert chunk.step is not None
                 error, band, norm, tied = figures[:, start : start + rows]
                 start += rows
-                self.rows[name, piece] = error, band
-                first = 0 if node.state and node.role is Role.CARRIED else piece.rows - rows
-                score = self.scores[name, piece] = Score.of(piece.step, piece.offset + first, error, band, norm)
+                self.rows[name, chunk] = error, band
+                first = 0 if node.state and node.role is Role.CARRIED else chunk.rows - rows
+                score = self.scores[name, chunk] = Score.of(chunk.step, chunk.offset + first, error, band, norm)
+                self.totals[name] = self.totals[name].joined(score) if name in self.totals else score
                 if node.role is Role.CHOICE or (node.role is Role.HEAD and len(self.evaluators) > 1):
                     ties, seen = self.tied.get(name, (0, 0))
                     self.tied[name] = ties + int(tied.sum()), seen + score.rows
@@ -88,24 +99,35 @@ def _scores(choices: Sequence[Estimate]) -> Estimate:
 
 
 class OracleCheck(Check):
-    """Each tap against the oracle's result from the run's own inputs."""
+    """Each tap against the oracle's result from the run's own inputs: row by row, and pooled."""
+
+    def __init__(self, chunks: Sequence[RowChunk], evaluator: Evaluator, probes: Probes | None = None) -> None:
+        super().__init__(chunks, evaluator)
+        self.tests = PooledTests(self.run, self.plan, probes)
+        self.pooled = self.tests.taps
+
+    def judge_stage(self, index: int, device: str) -> None:
+        super().judge_stage(index, device)
+        self.tests.finish(index)
+
+    def observe(self, node: Node, results: Mapping[RowChunk, Estimate]) -> None:
+        self.tests.observe(node, results)
 
     def compare(
-        self, node: Node, pieces: list[RowChunk], found: list[Estimate], expected: list[list[Estimate]]
+        self, node: Node, rows: Mapping[RowChunk, int], found: list[Estimate], expected: list[list[Estimate]]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         tap = found[0]
         if node.role is Role.CHOICE:
             margin, band = routing.regret(_scores(expected[0]), tap.value)
             return margin, band, torch.ones_like(band), ((margin > 0) & (margin <= band)).double()
         oracle = concat(expected[0])
-        error, band, norm = _rows(tap.value - oracle.value, tap.variance + oracle.variance, oracle.value)
-        if node.role is Role.PER_EXPERT and any(self.plan.unordered(node.name, piece) for piece in pieces):
-            evaluator = self.evaluators[0]
-            doubts = [
-                evaluator.order_in_doubt[p] if self.plan.unordered(node.name, p) else band.new_zeros(p.rows)
-                for p in pieces
-            ]
+        difference = Estimate(tap.value - oracle.value, tap.variance + oracle.variance)
+        error, band, norm = _rows(difference.value, difference.variance, oracle.value)
+        if node.role is Role.PER_EXPERT and any(self.plan.unordered(node.name, chunk) for chunk in rows):
+            in_doubt = self.evaluators[0].order_in_doubt
+            doubts = [in_doubt[c] if self.plan.unordered(node.name, c) else band.new_zeros(c.rows) for c in rows]
             band = band.masked_fill(torch.cat(doubts) > 0, math.inf)
+        self.tests.add(node, rows, difference, oracle.value, band)
         return error, band, norm, torch.zeros_like(band)
 
 
@@ -115,24 +137,25 @@ class ReferenceCheck(Check):
     That difference is zero where the run was started from the reference's input and state.
     """
 
-    def __init__(self, pieces: Sequence[RowChunk], evaluator: Evaluator, reference: Evaluator) -> None:
-        super().__init__(pieces, evaluator, reference)
+    def __init__(self, chunks: Sequence[RowChunk], evaluator: Evaluator, reference: Evaluator) -> None:
+        super().__init__(chunks, evaluator, reference)
         self._chosen: dict[RowChunk, tuple[Tensor, Tensor]] = {}
         self._routed: set[str] = set()
 
-    def run(self, index: int, device: str) -> None:
+    def judge_stage(self, index: int, device: str) -> None:
         self._chosen, self._routed = {}, set()
         for node in self.plan.stages[index].nodes:
             if node.role is Role.CHOICE or self._routed.intersection(node.inputs):
                 self._routed.add(node.name)
-        super().run(index, device)
+        super().judge_stage(index, device)
 
     def compare(
-        self, node: Node, pieces: list[RowChunk], found: list[Estimate], expected: list[list[Estimate]]
+        self, node: Node, rows: Mapping[RowChunk, int], found: list[Estimate], expected: list[list[Estimate]]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        chunks = list(rows)
         if node.role is Role.CHOICE:
-            ours, theirs = (tap.value.split([piece.rows for piece in pieces]) for tap in found)
-            self._chosen |= dict(zip(pieces, zip(ours, theirs, strict=True), strict=True))
+            ours, theirs = (tap.value.split([chunk.rows for chunk in chunks]) for tap in found)
+            self._chosen |= dict(zip(chunks, zip(ours, theirs, strict=True), strict=True))
             margin, band = _other_choice([_scores(side) for side in expected], [tap.value for tap in found])
             differs = _differ(found[0].value, found[1].value)
             return margin * differs, band, torch.ones_like(band), (differs & (margin <= band)).double()
@@ -141,7 +164,7 @@ class ReferenceCheck(Check):
             Estimate(tap.value - o.value, tap.variance + o.variance) for tap, o in zip(found, oracles, strict=True)
         ]
         if node.role is Role.PER_EXPERT:
-            sides = [self._by_expert(side, pieces, which) for which, side in enumerate(sides)]
+            sides = [self._by_expert(side, chunks, which) for which, side in enumerate(sides)]
         error, band, norm = _rows(
             sides[0].value - sides[1].value, sides[0].variance + sides[1].variance, oracles[1].value
         )
@@ -154,20 +177,20 @@ class ReferenceCheck(Check):
             error, band, tied = margin.where(worse, error), allowed.where(worse, band), (differs & ~worse).double()
         if node.name in self._routed:
             left_out = torch.cat(
-                [self._left_out(p, len(o.value), band) for p, o in zip(pieces, expected[0], strict=True)]
+                [self._left_out(p, len(o.value), band) for p, o in zip(chunks, expected[0], strict=True)]
             )
             band, tied = band.masked_fill(left_out, math.inf), tied.masked_fill(left_out, 0)
         return error, band, norm, tied
 
-    def _by_expert(self, x: Estimate, pieces: list[RowChunk], side: int) -> Estimate:
-        order = torch.cat([self._chosen[piece][side] for piece in pieces]).argsort(1)
+    def _by_expert(self, x: Estimate, chunks: list[RowChunk], side: int) -> Estimate:
+        order = torch.cat([self._chosen[chunk][side] for chunk in chunks]).argsort(1)
         return x[torch.arange(len(order), device=order.device)[:, None], order]
 
-    def _left_out(self, piece: RowChunk, rows: int, like: Tensor) -> Tensor:
+    def _left_out(self, chunk: RowChunk, rows: int, like: Tensor) -> Tensor:
         """The last `rows` rows: whether the two sides took different experts there."""
-        if piece not in self._chosen:
+        if chunk not in self._chosen:
             return like.new_zeros(rows, dtype=torch.bool)
-        return _differ(*self._chosen[piece])[-rows:]
+        return _differ(*self._chosen[chunk])[-rows:]
 
 
 def _differ(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Plan:
         self._spans, self._starts = spans, starts
         self.nodes = {node.name: node for stage in stages for node in stage.nodes}
         self.inputs: dict[Key, list[Input]] = {}  # of all that can be computed, in an order that works
-        self.given: list[Key] = []  # taps that should be judged, but whose inputs are not there
+        self.unjudged: list[Key] = []  # taps that should be judged, but whose inputs are not there
         self.targets: set[Key] = set()
         self.computed: set[Key] = set()
         self.uses: Counter[Input] = Counter()
@@ -42,10 +42,10 @@ class Plan:
         """Whether this is a tap of each expert, where the choice of experts has no tap."""
         return (name, chunk) in self._unordered
 
-    def aim(self, targets: Iterable[Key]) -> None:
-        """Settle on these taps, and on all that they need."""
+    def aim(self, targets: Iterable[Key], also: Iterable[Key] = ()) -> None:
+        """Settle on these taps, on any nodes that are `also` wanted, and on all that they need."""
         self.targets = set(targets)
-        self.computed = self.needed_for(self.targets)
+        self.computed = self.needed_for(self.targets.union(also))
         self.uses = Counter(item for key in self.computed for item in self.inputs[key])
 
     def needed_for(self, targets: Iterable[Key]) -> set[Key]:
@@ -78,15 +78,16 @@ class Plan:
                 self._unordered.add((node.name, chunk))
             inputs = []
             for key in node.needs(chunk):
-                if not (found := self._resolve(key, node)):
+                if not (found := self.resolve(key, node)):
                     if judged and self.taps.has(node.name, chunk):
-                        self.given.append((node.name, chunk))
+                        self.unjudged.append((node.name, chunk))
                     break
                 inputs.append(found)
             else:
                 self.inputs[node.name, chunk] = inputs
 
-    def _resolve(self, key: Key, consumer: Node) -> Input | None:
+    def resolve(self, key: Key, consumer: Node) -> Input | None:
+        """Where `consumer` takes this input from; None if it is neither tapped nor computable."""
         role = self.nodes[key[0]].role
         crossing = role is Role.OUTPUT and consumer.role is not Role.HEAD
         computable = key in self.inputs and (self._spans or not crossing)

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tapgate.gates.verdict import Clause, Failure
+from tapgate.gates import pins
+from tapgate.gates.judge.pooled.statistics import Measure
+from tapgate.gates.verdict import Clause, Failure, Finding
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,10 @@ class Score:
     step: int
     row: int
     relative: float  # the largest relative error of any row
+    reach: float  # the smallest gain error that would have failed some row
     rows: int  # that were compared
     failing: int
-    conclusive_rows: int  # of those, the rows whose band is smaller than the row itself
+    conclusive_rows: int  # of those, the rows on which a gross fault would have shown
     error_squares: float  # summed over the rows
     value_squares: float
 
@@ -42,9 +45,10 @@ class Score:
                 step=step,
                 row=first_row + row,
                 relative=float(relative.max()),
+                reach=float(np.nan_to_num((band + error) / norm, nan=np.inf, posinf=np.inf).min()),
                 rows=int(compared.sum()),
                 failing=int((ratio > 1).sum()),
-                conclusive_rows=int((band < scale).sum()),
+                conclusive_rows=int((band < pins.GROSS_FAULT * scale).sum()),
                 error_squares=float(np.square(error[compared]).sum()),
                 value_squares=float(np.square(norm[compared]).sum()),
             )
@@ -53,6 +57,7 @@ class Score:
         return replace(
             other if (other.ratio, other.rows > 0) > (self.ratio, self.rows > 0) else self,
             relative=max(self.relative, other.relative),
+            reach=min(self.reach, other.reach),
             rows=self.rows + other.rows,
             failing=self.failing + other.failing,
             conclusive_rows=self.conclusive_rows + other.conclusive_rows,
@@ -63,34 +68,59 @@ class Score:
 
 @dataclass
 class Judgement:
-    """The scores of one comparison, and its first failure in the order of steps and then of the graph."""
+    """The scores of one comparison, its findings, and its first failure in the order of steps and then of the graph."""
 
     by_step: dict[tuple[int, str], Score] = field(default_factory=dict)
     scores: dict[str, Score] = field(default_factory=dict)  # over all steps, in graph order
+    measures: dict[str, list[Measure]] = field(default_factory=dict)  # each tap's pooled tests
     tied: dict[str, tuple[int, int]] = field(default_factory=dict)  # for each choice: near-ties, and rows compared
-    given: list[str] = field(default_factory=list)  # taps that were not judged at some step, for want of inputs
-    failure: Failure | None = None
+    unjudged: list[str] = field(default_factory=list)  # taps that were not judged at some step, for want of inputs
+    blunt: list[str] = field(default_factory=list)  # taps that could not have shown a gross fault
+    findings: list[Finding] = field(default_factory=list)
+    failure: Failure | None = None  # the first that is not waived
     suspects: list[str] = field(default_factory=list)  # untapped ops that the failing tap spans, in graph order
-    advice: str | None = None  # how far the fault was narrowed, and what to tap next
+    fits: list[str] = field(default_factory=list)  # flags that declare a precision in which the failing tap passes
+    faults_shown: set[str] = field(default_factory=set)  # ids of the known faults that would have failed
+    gains_shown: dict[str, float] = field(default_factory=dict)  # for each op, the smallest gain error that would have
+
+    @property
+    def given(self) -> list[str]:
+        return self.unjudged
 
     @property
     def compared(self) -> int:
         """Rows on which a wrong value could have failed."""
         return sum(score.conclusive_rows for score in self.scores.values())
 
+    def margins(self) -> dict[str, dict[str, Any]]:
+        """For each test, the tap that came nearest to its limit, and the share of the limit that it took."""
+        taken = [("row band", score.ratio, tap) for tap, score in self.scores.items()]
+        taken += [(m.test, m.ratio, tap) for tap, measures in self.measures.items() for m in measures]
+        return {test: {"share": share, "tap": tap} for test, share, tap in sorted(taken, key=lambda x: x[1])}
+
     def clause(self, name: str) -> Clause:
         steps = len({step for step, _ in self.by_step})
         detail = f"{count(len(self.scores), 'tap')} in {count(steps, 'step')}"
-        if self.scores:
-            tap, worst = max(self.scores.items(), key=lambda item: item[1].ratio)
-            detail += f"; worst {tap} at {worst.ratio:.2f} of its band"
+        margins = self.margins()
+        if worst := margins.pop("row band", None):
+            detail += f"; worst {worst['tap']} at {worst['share']:.2f} of its band"
+        if margins:
+            detail += f"; pooled tests at {max(worst['share'] for worst in margins.values()):.2f} of their limits"
         if ties := sum(ties for ties, _ in self.tied.values()):
             detail += f"; {count(ties, 'near-tie')}"
-        return Clause.judged(name, self.compared, detail, self.failure)
+        return Clause.judged(name, self.compared, detail, self.failure, self.findings)
 
     def heat(self) -> list[dict[str, Any]]:
-        fields = ("ratio", "error", "band", "step", "row")
-        return [{"tap": tap} | {name: getattr(s, name) for name in fields} for tap, s in self.scores.items() if s.rows]
+        """Each tap's worst row or, where only a pooled test fails, that test."""
+        cells = []
+        for tap, score in self.scores.items():
+            cell = {"tap": tap} | {name: getattr(score, name) for name in ("ratio", "error", "band", "step", "row")}
+            worst = max(self.measures.get(tap, ()), key=lambda measure: measure.ratio, default=None)
+            if worst and score.ratio <= 1 < worst.ratio:
+                cell |= {"ratio": worst.ratio, "error": worst.size, "band": worst.limit, "step": worst.step}
+                cell |= {"row": None, "test": worst.test}
+            cells += [cell] * bool(score.rows)
+        return cells
 
     def ties(self) -> list[dict[str, Any]]:
         return [{"tap": tap, "rows": rows, "ties": ties} for tap, (ties, rows) in self.tied.items()]

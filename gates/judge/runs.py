@@ -17,9 +17,12 @@ class Run:
     pairing: str = "zero-row"
     spans: bool = True  # compute through layers that have no taps. Otherwise a tap that lacks inputs is taken as given
     required: Callable[[int], Iterable[str]] | None = None  # the taps that each step must have
+    waivers: tuple[str, ...] = ()  # patterns of taps or known faults that are reported, and fail nothing
+    foreign: bool = False  # a user saved and declared these taps, so a failure may be a slip in either
+    coverage: bool = False  # find which untapped faults would have shown, even with too few rows to pool
 
-    def precision_of(self, piece: RowChunk) -> Precision:
-        own = None if piece.step is None else self.source.steps[piece.step].precision
+    def precision_of(self, chunk: RowChunk) -> Precision:
+        own = None if chunk.step is None else self.source.steps[chunk.step].precision
         return replace(self.precision, activations=own) if own else self.precision
 
 

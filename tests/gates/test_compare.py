@@ -71,7 +71,8 @@ def test_a_pass_lists_what_it_could_not_have_shown(tmp_path):
 def test_a_failure_says_if_it_fits_a_coarser_precision(tmp_path):
     taps = first_step(lambda name: name in ("attn_norm-0", "z-0"))
     result = compare(saved(tmp_path, taps), "--precision", "f32")
-    assert result.exit_code == 1 and "than declared: --precision bf16 or --precision ggml" in result.stdout
+    assert result.exit_code == 1 and "than declared: --precision ggml" in result.stdout
+    assert "--op-precision z=ggml" in result.stdout
     taps["z-0"] *= 2
     result = compare(saved(tmp_path, taps), "--precision", "f32")
     assert result.exit_code == 1 and "coarser" not in result.stdout
@@ -142,10 +143,10 @@ def test_the_assertion_takes_a_recorder_and_names_the_op():
         assert_taps(recorder, defaults.MODEL)
 
 
-def test_a_missing_card_does_not_pass_for_a_failed_tap(tmp_path):
+def test_a_missing_gpu_does_not_pass_for_a_failed_tap(tmp_path):
     path = saved(tmp_path, first_step(lambda name: name == "attn_norm-0"))
     assert assert_taps(path, embedded(), precision="ggml", device="auto").passed
-    with pytest.raises(Absent, match="card"):
+    with pytest.raises(Absent, match="GPU"):
         assert_taps(path, embedded(), precision="ggml", device="cuda:99")
 
 

@@ -1,136 +1,133 @@
-"""Judging a run again under another hypothesis: a known fault, or a coarser precision."""
+"""Judging failing taps again under another hypothesis, to find what explains them."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from tapgate.gates.judge.checks import Check, OracleCheck
 from tapgate.gates.judge.dependencies import Plan
 from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
+from tapgate.gates.judge.diagnose.signatures.fault import Fault
 from tapgate.gates.judge.evaluate import Evaluator
-from tapgate.gates.judge.outcome import Score
 from tapgate.gates.judge.runs import Run
-from tapgate.gates.oracle.error.precision import Precision
-from tapgate.gates.oracle.graph.nodes import Key, Stage
-from tapgate.gates.oracle.graph.timeline import RowChunk
+from tapgate.gates.judge.tap_reader import Taps
+from tapgate.gates.oracle.graph.nodes import Key, Kind, Stage
+from tapgate.gates.oracle.graph.timeline import Timeline
 from tapgate.gates.oracle.weights import Weights
 
 # A fault that rounds cannot be imitated to the bit, so one also matches if it leaves this share of the error.
 RESIDUE = 0.1
 RIVAL = 2.0  # a second match is named if it leaves at most this multiple of the best one's error
 
-_COARSER = {
-    "kv": ("f32", "f16", "bf16", "q8_0"),
-    "state": ("f32", "f16", "bf16"),
-    "activations": ("f32", "f16", "bf16"),
-}
 
-Runner = Callable[[Sequence[Check], str | None, Callable[[Check], bool] | None], None]
+@dataclass
+class Explanation:
+    """Why a tap fails."""
+
+    taps: set[str] = field(default_factory=set)  # the failing taps that it accounts for, in all their rows
+    faults: tuple[str, ...] = ()  # the ids of known faults that give the first failing rows
+    shows_at: tuple[str, ...] = ()  # ops to name if they fail too
+    hint: str = ""  # joins the failure's own line
+    advice: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()  # that declare a precision in which the tap passes
 
 
 @dataclass(frozen=True)
 class Hypotheses:
-    """A faulty oracle is always measured against the right one's bands: its own can grow until anything fits."""
-
-    run: Run
-    right: Check  # of the run against the right graph
+    right: OracleCheck  # of the run as it is, against the right graph
     weights: Weights
-    runner: Runner
+    runner: Callable[[Sequence[Check]], None]
 
-    @property
-    def plan(self) -> Plan:
-        return self.right.plan
+    def check(
+        self, wanted: Callable[[Key], bool], run: Run | None = None, stages: Sequence[Stage] | None = None
+    ) -> OracleCheck:
+        """A check of some taps, of another run or against another graph. It is yet to be run."""
+        right, spec = self.right, self.weights.model.spec
+        run, chunks, taps = run or right.run, right.chunks, right.plan.taps
+        if run.pairing != right.run.pairing:
+            chunks = Timeline(run.source.steps, run.pairing, spec.vocab).chunks
+        if run.source is not right.run.source:
+            taps = Taps(run.source, spec, self.weights.device)
+        plan = Plan(stages or right.plan.stages, chunks, taps, run.spans)
+        plan.aim(filter(wanted, plan.judgeable()))
+        return OracleCheck(chunks, Evaluator(run, plan, self.weights))
 
-    @property
-    def pieces(self) -> Sequence[RowChunk]:
-        return self.right.pieces
+    def retry(self, names: Collection[str], run: Run) -> OracleCheck:
+        check = self.check(lambda key: key[0] in names, run)
+        self.runner([check])
+        return check
 
-    def matches(self, key: Key) -> list[tuple[str, str | None]]:
-        """The known faults that give this failing tap from the same inputs: each one's title and `shows_at`."""
-        score = self.right.scores[key]
-        if not math.isfinite(score.error):
-            return []
-        spanned = {name for name, _ in self.plan.needed_for([key])}
-        trials = {}
-        for fault in FAULTS:
-            stages, changed = fault.inject(self.weights.model)
-            if changed & spanned:
-                plan = self._plan(stages, self.pieces[: key[1].index + 1])
-                if key in plan.inputs:
-                    trials[fault] = self._check(self.run, plan, [key])
-        self.runner(list(trials.values()), None, None)
+    def mended(self, names: Collection[str], run: Run) -> set[str]:
+        """Those of these failing taps that pass in another run, with most of their error gone."""
+        check = self.retry(names, run)
+        return {name for name in names if check.passes(name) and not self._share_left(check, name) > 0.5}
+
+    def known_faults(self, key: Key, failing: Collection[str]) -> Explanation | None:
+        """The known faults that give this failing tap from the same inputs, and the other taps that they give."""
+        if not math.isfinite(self.right.scores[key].error):
+            return None
+        by_row = self.right.scores[key].ratio > 1
+        forms = self._matching(key) if by_row else self._projecting(key[0])
+        checks = {form: self._faulty(form, lambda key: key[0] in failing) for form in forms}
+        self.runner(list(checks.values()))
+        explained = {
+            form: {name for name in checks[form].totals if self._gives(form, checks[form], name)} for form in forms
+        }
+        forms = [form for form in forms if by_row or key[0] in explained[form]]
+        faults = tuple(dict.fromkeys(form.id for form in forms))
+        taps = set().union(*(explained[form] for form in forms))
+        if self._wrong_last_token(key):
+            faults, taps = (*faults, WRONG_TOKEN), taps | {key[0]}
+        return Explanation(taps, faults, tuple(filter(None, (form.shows_at for form in forms)))) if faults else None
+
+    def _faulty(self, fault: Fault, wanted: Callable[[Key], bool]) -> OracleCheck:
+        stages, changed = fault.inject(self.weights.model)
+        reached = self.right.plan.depending_on(changed)
+        names = {name for name, _ in reached}
+        return self.check(lambda key: key[0] in names and key in self.right.scores and wanted(key), stages=stages)
+
+    def _matching(self, key: Key) -> list[Fault]:
+        """The forms that bring these rows within their bands, the best first."""
+        spanned = {name for name, _ in self.right.plan.needed_for([key])}
+        candidates = [fault for fault in FAULTS if spanned.intersection(fault.changed_nodes(self.weights.model))]
+        checks = {fault: self._faulty(fault, key.__eq__) for fault in candidates}
+        self.runner(list(checks.values()))
+        residue = RESIDUE**2 * self.right.scores[key].error_squares
         left = {
             fault: math.sqrt(check.scores[key].error_squares)
-            for fault, check in trials.items()
-            if not _leaves_band(check, self.right) or check.scores[key].error_squares < RESIDUE**2 * score.error_squares
+            for fault, check in checks.items()
+            if key in check.scores and (self._within_bands(check, [key]) or check.scores[key].error_squares < residue)
         }
-        best = [fault for fault in left if left[fault] <= RIVAL * min(left.values())]
-        found = [(fault.title, fault.shows_at) for fault in sorted(best, key=left.__getitem__)]
-        return found + [(WRONG_TOKEN, None)] * self._wrong_last_token(key, score)
+        return sorted((fault for fault in left if left[fault] <= RIVAL * min(left.values())), key=left.__getitem__)
 
-    def blind_spots(self) -> list[str]:
-        """A fault would have shown if these taps, which are right, fail against an oracle that has it."""
-        titles: dict[Check, str] = {}
-        for fault in FAULTS:
-            stages, changed = fault.inject(self.weights.model)
-            if changed:
-                plan = self._plan(stages, self.pieces)
-                reached = plan.depending_on(changed).intersection(self.plan.targets)
-                titles[self._check(self.run, plan, reached)] = fault.title
-        needed = set().union(*(check.plan.targets for check in titles))
-        right = self._check(self.run, self._plan(self.plan.stages, self.pieces), needed)
-        shown: set[str] = set()
-
-        def settled(check: Check) -> bool:
-            if check in titles and titles[check] not in shown and _leaves_band(check, right):
-                shown.add(titles[check])
-            return titles.get(check) in shown
-
-        self.runner([right, *titles], "trying known faults in", settled)
-        hidden = [check for check in titles if not settled(check)]
-        blind = list(dict.fromkeys(titles[check] for check in hidden if titles[check] not in shown))
-        return blind + [WRONG_TOKEN] * (self.weights.model.spec.has_draft and not self._sees_last_tokens())
-
-    def coarser_fits(self, name: str) -> list[Precision]:
-        declared, targets = self.run.precision, [key for key in self.plan.targets if key[0] == name]
-        ladders = [
-            [replace(declared, **{field: value}) for value in ladder[ladder.index(now) + 1 :]]  # type: ignore[arg-type]
-            for field, ladder in _COARSER.items()
-            if (now := getattr(declared, field)) in ladder
-        ]
-        if declared.activations != "ggml":
-            ladders.append([replace(declared, activations="ggml")])
-        else:
-            ladders.append([replace(declared, activations=value) for value in ("f16", "bf16")])
-        checks = {
-            precision: self._check(
-                replace(self.run, precision=precision), self._plan(self.plan.stages, self.pieces), targets
-            )
-            for ladder in ladders
-            for precision in ladder
+    def _projecting(self, name: str) -> list[Fault]:
+        """The forms of each fault of which the tap's pooled error holds about one."""
+        measures = self.right.pooled[name].measures
+        held = {
+            measure.subject for measure in measures if measure.test == "known fault" and abs(measure.size - 1) < 0.5
         }
-        self.runner(list(checks.values()), None, None)
-        fitting = ([precision for precision in ladder if checks[precision].passed] for ladder in ladders)
-        return [precisions[0] for precisions in fitting if precisions]
+        return [fault for fault in FAULTS if fault.id in held]
 
-    def _plan(self, stages: Sequence[Stage], pieces: Sequence[RowChunk]) -> Plan:
-        return Plan(stages, pieces, self.plan.taps, self.run.spans)
+    def _gives(self, fault: Fault, check: Check, name: str) -> bool:
+        left = self._share_left(check, name)
+        if fault.rounds and left < RESIDUE:
+            return True
+        keys = [key for key in check.rows if key[0] == name]
+        return left < 1 and self._within_bands(check, keys) and not check.pooled[name].failed
 
-    def _check(self, run: Run, plan: Plan, targets: Collection[Key]) -> Check:
-        plan.aim(targets)
-        return OracleCheck(self.pieces, Evaluator(run, plan, self.weights))
+    def _within_bands(self, faulty: Check, keys: Iterable[Key]) -> bool:
+        """A faulty oracle is measured against the right one's bands: its own can grow until anything fits."""
+        return all((faulty.rows[key][0] <= self.right.rows[key][1]).all() for key in keys)
 
-    def _wrong_last_token(self, key: Key, score: Score) -> bool:
-        """The engine's token is not known, so this one is told by where the failure lies."""
-        name, piece = key
-        at_end = piece.last and piece.rows > 1 and score.row == piece.offset + piece.rows - 1
-        return at_end and score.failing == 1 and self.plan.nodes[name].op in ("mtp_tok_embd", "mtp_enorm")
+    def _share_left(self, check: Check, name: str) -> float:
+        """Of the tap's error. NaN if that was not a number."""
+        before = self.right.totals[name].error_squares
+        return math.sqrt(check.totals[name].error_squares / before) if before else math.inf
 
-    def _sees_last_tokens(self) -> bool:
-        embeddings = {name for name, node in self.plan.nodes.items() if node.op == "mtp_tok_embd"}
-        return any(piece.rows > 1 and piece.last for name, piece in self.plan.computed if name in embeddings)
-
-
-def _leaves_band(faulty: Check, right: Check) -> bool:
-    return any(not (errors <= right.rows[key][1]).all() for key, (errors, _) in faulty.rows.items())
+    def _wrong_last_token(self, key: Key) -> bool:
+        """The engine's token is not known, so this fault is told by where the failure lies."""
+        (name, chunk), score, plan = key, self.right.scores[key], self.right.plan
+        at_end = chunk.graph == "draft" and chunk.last and chunk.rows > 1 and score.row == chunk.offset + chunk.rows - 1
+        embeds = any(plan.nodes[op].kind is Kind.EMBEDDING for op in (name, *plan.nodes[name].inputs))
+        return at_end and embeds and score.failing == 1

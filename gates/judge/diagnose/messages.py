@@ -2,18 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tapgate.gates.judge.dependencies import Plan
 from tapgate.gates.judge.outcome import Score, count
-from tapgate.gates.oracle.graph.nodes import Key, Node, Role, Stage
+from tapgate.gates.judge.pooled.statistics import Measure
+from tapgate.gates.oracle.graph.nodes import Key, Kind, Node, Role, Stage
 
-# Taps that split a layer most evenly, the best first.
-_WAYPOINTS = (
-    ("attn_residual", "mtp_eh_proj", "h_nextn"),
-    ("conv_output_silu", "attn_output", "Qcur", "Kcur", "Vcur", "attn_pregate", "mtp_enorm", "mtp_hnorm"),
-    ("attn_post_norm", "ffn_moe_topk", "ffn_moe_out", "ffn_shexp", "ffn_swiglu"),
-)
 _LISTED = 6
 
 
@@ -27,6 +22,10 @@ def figure(x: float) -> str:
     return f"{x:.1e}".replace("e-0", "e-").replace("e+0", "e+")
 
 
+def percent(x: float) -> str:
+    return f"{float(f'{100 * x:.2g}'):,.10f}".rstrip("0").rstrip(".") + "%"
+
+
 def span(plan: Plan, key: Key) -> tuple[list[str], list[Key]]:
     """The untapped ops that this one was computed through, and the taps that they start from, in graph order."""
     between: set[Key] = set()
@@ -35,12 +34,12 @@ def span(plan: Plan, key: Key) -> tuple[list[str], list[Key]]:
     while pending:
         current = pending.pop()
         inputs = plan.inputs[current]
-        for name, piece, taps in inputs[: len(inputs) - plan.nodes[current[0]].for_band]:
+        for name, chunk, taps in inputs[: len(inputs) - plan.nodes[current[0]].for_band]:
             if taps:
-                sources.add((name, piece))
-            elif (name, piece) not in between:
-                between.add((name, piece))
-                pending.append((name, piece))
+                sources.add((name, chunk))
+            elif (name, chunk) not in between:
+                between.add((name, chunk))
+                pending.append((name, chunk))
     names = {name for name, _ in between} - {key[0]}
     order = {name: index for index, name in enumerate(plan.nodes)}
     suspects = [name for name, node in plan.nodes.items() if name in names and node.role is not Role.HIDDEN]
@@ -55,11 +54,23 @@ def measured(node: Node, score: Score) -> str:
     return f"error {figure(score.error)}, band {figure(score.band)}"
 
 
-def inputs_status(sources: Sequence[Key], scores: Mapping[Key, Score]) -> str:
+def pooled(measure: Measure) -> str:
+    """Such as "gain +0.5% in head 3 over 128 rows, limit 0.26%"."""
+    size, limit = f"{measure.size:.3g} deviations", f"{measure.limit:.3g}"
+    if measure.test in ("gain", "share", "known fault"):
+        size, limit = "+" * (measure.size > 0) + percent(measure.size), percent(measure.limit)
+    said = {
+        "share": f"the share of {measure.subject} is off by {size}",
+        "known fault": f"its error holds {size.lstrip('+')} of a known fault's",
+    }.get(measure.test, f"{measure.test} {size}")
+    return f"{said}{f' at {measure.where}' * bool(measure.where)} over {count(measure.rows, 'row')}, limit {limit}"
+
+
+def inputs_status(sources: Sequence[Key], scores: Mapping[Key, Score], failing: Collection[str]) -> str:
     """Such as "its input h_nextn passed"."""
     status: dict[str, str] = {}
     for key in sources:
-        verdict = "was not judged" if key not in scores else "failed" if scores[key].ratio > 1 else "passed"
+        verdict = "was not judged" if key not in scores else "failed" if key[0] in failing else "passed"
         if status.get(key[0], "passed") == "passed":
             status[key[0]] = verdict
     parts = []
@@ -83,8 +94,8 @@ def advice(name: str, suspects: Sequence[str], nodes: Mapping[str, tuple[Node, S
 def _next_taps(suspects: Sequence[str], nodes: Mapping[str, tuple[Node, Stage]]) -> Sequence[str]:
     if len(suspects) <= _LISTED:
         return suspects
-    outputs = [name for name in suspects if nodes[name][0].op == "l_out" and nodes[name][0].role is Role.OUTPUT]
+    outputs = [name for name in suspects if nodes[name][0].kind is Kind.SUM and nodes[name][0].role is Role.OUTPUT]
     if outputs:
         return outputs[:: math.ceil(len(outputs) / _LISTED)]
-    waypoints = [name for ops in _WAYPOINTS for name in suspects if nodes[name][0].op in ops]
+    waypoints = sorted((name for name in suspects if nodes[name][0].waypoint), key=lambda name: nodes[name][0].waypoint)
     return (waypoints or suspects)[:_LISTED]

@@ -33,7 +33,7 @@ def test_every_tap_of_llama_cpp_is_explained_with_room_to_spare():
     outcome, spec = judged(reference().source, spans=False), embedded().spec
     every = tap_names(spec, "trunk") + tap_names(spec, "draft")
     assert list(outcome.scores) == [name for name in every if name != "gate_sigmoid-4"]  # which llama.cpp does not name
-    assert outcome.failure is None and not outcome.given
+    assert outcome.failure is None and not outcome.unjudged
     assert max(score.ratio for score in outcome.scores.values()) < 0.5
     assert all(score.conclusive_rows >= 0.9 * score.rows for score in outcome.scores.values())
     assert outcome.scores["attn_norm-0"].relative < 2e-7 < 1e-3 < outcome.scores["z-0"].relative
@@ -50,7 +50,7 @@ def test_scores_are_the_same_when_weights_are_decoded_in_parts(where, exact_taps
         assert {tap: s.ratio for tap, s in ours.scores.items()} == pytest.approx(
             {tap: s.ratio for tap, s in theirs.scores.items()}, abs=1e-3
         )
-    assert "Q5_K experts decoded as Q4_K" not in judge.blind_spots(jobs[0])
+    assert "q5_k_experts_decoded_as_q4_k" in judge.judge(jobs[0])[0].faults_shown
 
 
 def test_a_hidden_row_from_before_the_final_norm_is_named_though_the_logits_hide_it():
@@ -148,7 +148,7 @@ def test_history_and_other_layers_inputs_are_used_but_not_judged():
 
 def test_a_tap_without_its_inputs_is_listed_as_given():
     outcome = judged(llama_taps(lambda name: name.endswith("-2"), steps=1), spans=False)
-    assert outcome.failure is None and outcome.given == ["attn_norm-2", "attn_residual-2"]
+    assert outcome.failure is None and outcome.unjudged == ["attn_norm-2", "attn_residual-2"]
 
 
 def tied_router(taps, layer):

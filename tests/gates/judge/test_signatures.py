@@ -1,10 +1,12 @@
 """Each known fault fails at its tap and is named, over steps with rollbacks, chains and a reused slot."""
 
-import pytest
-from oracle_support import F32, copy_of, embedded_judge, llama_taps, run_graph, step
+from dataclasses import replace
 
-from tapgate.gates.judge import Judge, Run
-from tapgate.gates.judge.diagnose.signatures import FAULTS
+import pytest
+from oracle_support import F32, copy_of, embedded, embedded_judge, llama_taps, run_graph, step
+
+from tapgate.gates.judge import Judge, Run, coverage
+from tapgate.gates.judge.diagnose.signatures import FAULTS, KNOWN_FAULTS
 from tapgate.gates.oracle.error.precision import LLAMA_CPP, Precision
 from tapgate.model.spec import Yarn
 from tapgate.tools.fixture import tiny_model
@@ -66,6 +68,11 @@ def clean(model):
     return run_graph(model, STEPS)
 
 
+def blind_spots(judge, model, run):
+    [outcome] = judge.judge(replace(run, coverage=True))
+    return [KNOWN_FAULTS[fault].title for fault in coverage.blind_spots(outcome, model)]
+
+
 def is_layer_output(name):
     return name.startswith(("l_out", "mtp_post_ffn"))
 
@@ -85,7 +92,8 @@ def test_layer_outputs_alone_name_the_layer_and_the_fault(model, judge):
     taps = copy_of(run_graph(model, STEPS[:1], fault.inject(model)[0]), is_layer_output)
     (outcome,) = judge.judge(Run(taps, F32))
     assert (outcome.failure.tap, outcome.failure.matches) == ("l_out-1", (fault.title,))
-    assert outcome.advice.startswith("the fault is in layer 1:") and "Tap attn_residual-1" in outcome.advice
+    [advice] = outcome.findings[0].advice
+    assert advice.startswith("the fault is in layer 1:") and "Tap attn_residual-1" in advice
     assert "Qcur-1" in outcome.suspects and "attn_norm-0" not in outcome.suspects
 
 
@@ -95,9 +103,9 @@ def test_logits_alone_carry_the_whole_history(judge, clean):
     assert all(score.band < 1e-4 for score in outcome.scores.values())
 
 
-def test_blind_spots_grow_as_taps_and_precision_shrink(judge, clean):
-    assert judge.blind_spots(Run(clean, F32)) == []
-    blind = judge.blind_spots(Run(copy_of(clean, is_layer_output, steps=1), Precision("bf16")))
+def test_blind_spots_grow_as_taps_and_precision_shrink(model, judge, clean):
+    assert blind_spots(judge, model, Run(clean, F32)) == []
+    blind = blind_spots(judge, model, Run(copy_of(clean, is_layer_output, steps=1), Precision("bf16")))
     assert {"recurrent state held in bf16", "draft's shared expert never loaded"} < set(blind)
     assert "state rolled back, conv window not" in blind and "+1 added to norm gains twice" not in blind
 
@@ -105,7 +113,7 @@ def test_blind_spots_grow_as_taps_and_precision_shrink(judge, clean):
 def test_a_fault_that_swells_its_own_bands_is_neither_blind_nor_a_match_for_everything():
     judge, title = embedded_judge(), "L2 norm takes the mean, not the sum"
     logits = llama_taps(lambda name: name == "result_output", steps=3)
-    assert title not in judge.blind_spots(Run(logits, LLAMA_CPP))
+    assert title not in blind_spots(judge, embedded(), Run(logits, LLAMA_CPP))
     logits.taps[2]["result_output"] *= 1.2
     assert judge.judge(Run(logits, LLAMA_CPP))[0].failure.matches == ()
 
@@ -128,8 +136,8 @@ def test_each_pairing_passes_as_itself_and_is_recognised_as_the_other(model, jud
     taps = run_graph(model, steps, pairing="shifted")
     assert taps.read(1, "mtp_h_input-2").equal(taps.read(0, "h_nextn"))
     assert judge.judge(Run(taps, F32, "shifted"))[0].failure is None
-    failure = judge.judge(Run(taps, F32))[0].failure
-    assert failure.step == 1 and judge.other_pairing_fits(Run(taps, F32), failure) == "shifted"
+    failure = judge.judge(Run(taps, F32, foreign=True))[0].failure
+    assert failure.step == 1 and failure.message.endswith("it fits --pairing shifted")
 
 
 @pytest.mark.parametrize("options", [{}, {"experts": 0}, {"experts": 16, "experts_used": 4}], ids=str)

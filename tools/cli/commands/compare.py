@@ -1,6 +1,8 @@
 """`tapgate compare`."""
 
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,8 +10,7 @@ import click
 
 from tapgate.gates.report import Report
 from tapgate.gates.report.provenance import provenance
-from tapgate.model.device import Device, find_device
-from tapgate.refsets.source import KV_PRECISIONS, PAIRINGS, STATE_PRECISIONS
+from tapgate.refsets.source import ACCUMULATIONS, KV_PRECISIONS, PAIRINGS, STATE_PRECISIONS
 from tapgate.refsets.steps import ACTIVATION_PRECISIONS
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from tapgate.model.file import ModelFile
 
 GPU_WAIT = 600  # seconds
-QUIET_BELOW = 100_000_000  # bytes of weights: a smaller model is done before progress would be of use
+PROGRESS_EVERY = 1.0  # seconds
 
 
 @click.command("compare")
@@ -41,6 +42,12 @@ QUIET_BELOW = 100_000_000  # bytes of weights: a smaller model is done before pr
     type=click.Choice(KV_PRECISIONS),
     help="Of the KV cache.  [default: f16, or bf16 with bf16 activations]",
 )
+@click.option(
+    "--accumulation", type=click.Choice(ACCUMULATIONS), help="Of matmuls' and attention's sums.  [default: f32]"
+)
+@click.option(
+    "--op-precision", multiple=True, metavar="PATTERN=TYPE", help="Of the ops whose taps match, such as 'ffn_*=f16'."
+)
 @click.option("--pairing", type=click.Choice(PAIRINGS), help="The draft's convention.  [default: zero-row]")
 @click.option(
     "--activation-quant",
@@ -48,10 +55,13 @@ QUIET_BELOW = 100_000_000  # bytes of weights: a smaller model is done before pr
     help="How the engine quantizes the inputs of a checkpoint's FP8 and NVFP4 matmuls.  [default: auto]",
 )
 @click.option("--names", type=options.PATH, metavar="FILE", help="Name map: other tap names and head orders.")
+@click.option("--batch-invariant", is_flag=True, help="Rows with the same history must have the same bits.")
+@click.option("--waive", multiple=True, metavar="PATTERN", help="Report this tap or known fault, but do not fail.")
+@click.option("--allow-unjudged", is_flag=True, help="Pass a run that is inconclusive.")
 @click.option(
     "--blind-spots/--no-blind-spots",
     default=True,
-    help="After a pass, list the known faults that could not have shown.",
+    help="After a pass, say what it proved and what it could not have shown.",
 )
 @options.device_option
 @report_options
@@ -71,11 +81,27 @@ def command(
 
     With --llama or --engine in place of TAPS, that engine is run and recorded first.
     """
-    from tapgate.gates.compare import compare
+    from tapgate.gates.compare import compare, oracle_device
 
-    chosen = find_device(device)
-    large = sum(stored.nbytes for stored in model.tensors.values()) >= QUIET_BELOW
+    chosen = oracle_device(device, notice)
     with gpu_lock(chosen, GPU_WAIT, notice), taps_to_judge(taps, flags, model, device) as taps:
-        result = compare(taps, model, refset=refset, device=chosen.name, progress=notice if large else None, **declared)
+        result = compare(taps, model, refset=refset, device=chosen.name, progress=_progress(), **declared)
     made_of = provenance(model, refset) | {"taps": taps.resolve().name}
-    sys.exit(output.finish(Report(chosen if chosen.is_gpu else Device("cpu", "CPU"), [result], made_of)))
+    report = Report(chosen, [result], made_of)
+    output.finish(report)
+    if report.error:
+        notice(f"tapgate: {report.error}")
+    sys.exit(report.exit_code)
+
+
+def _progress() -> Callable[[str], None]:
+    """Prints a line now and then, so that a short run stays quiet."""
+    last = time.monotonic()
+
+    def show(line: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= PROGRESS_EVERY:
+            notice(line)
+            last = time.monotonic()
+
+    return show

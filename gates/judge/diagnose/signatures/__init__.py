@@ -1,6 +1,6 @@
 """Faults that have shipped in real engines, each as a change to the oracle's graph.
 
-They serve to name a failure, and to tell which faults a pass does not rule out. They never decide a verdict.
+They name a failure, give the pooled tests directions to look in, and tell which faults a pass does not rule out.
 """
 
 from tapgate.gates.judge.diagnose.signatures import draft, state, trunk

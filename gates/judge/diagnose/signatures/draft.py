@@ -14,14 +14,13 @@ from tapgate.gates.judge.diagnose.signatures.fault import (
     rope_of,
     then,
 )
-from tapgate.gates.judge.diagnose.signatures.known import KNOWN_FAULTS
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.history import Attention
 from tapgate.gates.oracle.graph.nodes import Context
 from tapgate.gates.oracle.graph.timeline import History, RowChunk, Rows
 
 # The engine's token is unknown, so this one has no faulty op: it is told by where the failure lies.
-WRONG_TOKEN = KNOWN_FAULTS["last_draft_row_takes_a_prediction"].title
+WRONG_TOKEN = "last_draft_row_takes_a_prediction"
 
 
 def _without_prompt(chunk: RowChunk) -> History:

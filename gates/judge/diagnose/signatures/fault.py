@@ -29,23 +29,28 @@ class Fault:
     graph: str | None = None  # only the trunk's ops, or only the draft's
     possible: Callable[[Spec], bool] = lambda spec: True
     shows_at: str | None = None  # the op to name if it fails too, though an earlier one fails first
+    rounds: bool = False  # it only rounds, as a right engine of a coarser precision also does
 
     @property
     def title(self) -> str:
         return KNOWN_FAULTS[self.id].title
 
+    def changed_nodes(self, model: ModelFile) -> dict[str, Node]:
+        """The faulty nodes: none if the model cannot have the fault."""
+        if not self.possible(model.spec):
+            return {}
+        nodes = taps.nodes_by_name(model.spec).values()
+        own = ((node, stage) for node, stage in nodes if node.op in self.ops and self.graph in (None, stage.graph))
+        return {node.name: faulty for node, stage in own if (faulty := self.change(node, stage, model))}
+
     def inject(self, model: ModelFile) -> tuple[tuple[Stage, ...], set[str]]:
-        """The faulty graph, and the names of the nodes that differ: none if the model cannot have the fault."""
-        stages, changed = [], set()
-        for stage in taps.stages(model.spec):
-            nodes = list(stage.nodes)
-            if self.graph in (None, stage.graph) and self.possible(model.spec):
-                for index, node in enumerate(nodes):
-                    if node.op in self.ops and (faulty := self.change(node, stage, model)):
-                        nodes[index] = faulty
-                        changed.add(node.name)
-            stages.append(replace(stage, nodes=tuple(nodes)))
-        return tuple(stages), changed
+        """The faulty graph, and the names of the nodes that differ."""
+        changed = self.changed_nodes(model)
+        stages = (
+            replace(stage, nodes=tuple(changed.get(node.name, node) for node in stage.nodes))
+            for stage in taps.stages(model.spec)
+        )
+        return tuple(stages), set(changed)
 
 
 def instead(wrong: Op) -> Change:

@@ -133,10 +133,10 @@ FAULTS = (
         rope_of(lambda spec: replace(spec, rope_dims=spec.head_dim)),
         possible=_partly_rotary,
     ),
-    Fault("delta_output_in_f16", ("attn_output",), _delta_output_in_f16),
-    Fault(_BF16_STATE, ("new_state",), then(_bf16)),
-    Fault(_BF16_STATE, ("state_predelta",), then(_bf16)),
-    Fault(_BF16_STATE, ("delta_rule",), _delta_rule_with(update=_step_in_bf16), shows_at="new_state"),
+    Fault("delta_output_in_f16", ("attn_output",), _delta_output_in_f16, rounds=True),
+    Fault(_BF16_STATE, ("new_state",), then(_bf16), rounds=True),
+    Fault(_BF16_STATE, ("state_predelta",), then(_bf16), rounds=True),
+    Fault(_BF16_STATE, ("delta_rule",), _delta_rule_with(update=_step_in_bf16), shows_at="new_state", rounds=True),
     *(
         Fault("q5_k_experts_decoded_as_q4_k", ("ffn_moe_gate", "ffn_moe_up", "ffn_moe_down"), _as_q4_k(skipped))
         for skipped in (range(16, 48), range(144, _Q5_K_BYTES))  # the fifth bits, or the block's end

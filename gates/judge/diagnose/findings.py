@@ -1,0 +1,246 @@
+"""From failing taps to independent faults: taps that fail for one reason make one finding."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from tapgate.gates.judge.checks import Check
+from tapgate.gates.judge.diagnose import messages, noise, slips
+from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
+from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
+from tapgate.gates.judge.outcome import Judgement
+from tapgate.gates.judge.pooled.statistics import Measure
+from tapgate.gates.oracle.graph.nodes import Key, Node, Role, Stage
+from tapgate.gates.verdict import Failure, Finding
+
+MOST_EXPLAINED = 8  # findings whose cause is looked for: each costs a few more runs of the oracle
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """How one tap first fails."""
+
+    tap: str
+    step: int
+    key: Key | None = None  # the rows to judge again; none for a tap that is missing
+    problem: str = ""  # why it could not be read
+    measure: Measure | None = None  # the pooled test, where no row leaves its band
+
+    @property
+    def test(self) -> str:
+        return "format" if self.problem else self.measure.test if self.measure else "row band"
+
+
+@dataclass
+class _Group:
+    taps: list[Symptom]
+    explanation: Explanation
+    followers: list[Symptom] = field(default_factory=list)  # taps that fail only because these do
+    advice: list[str] = field(default_factory=list)
+
+
+class Diagnosis:
+    """Without `hypotheses`, errors are taken to carry through each layer, as they do against a reference."""
+
+    def __init__(self, check: Check, nodes: Mapping[str, tuple[Node, Stage]], hypotheses: Hypotheses | None) -> None:
+        self._check, self._nodes, self._hypotheses = check, nodes, hypotheses
+        self._order = {name: index for index, name in enumerate(nodes)}
+        self._symptoms = {symptom.tap: symptom for symptom in sorted(self._find_symptoms(), key=self._rank)}
+        self._spans: dict[Key, tuple[list[str], list[Key]]] = {}
+
+    def report(self, outcome: Judgement, waived_stages: dict[str, str]) -> None:
+        """Give the outcome its findings and its first failure. `waived_stages` is shared by a run's comparisons."""
+        parts = [part for group in self._groups() for part in self._by_waiver(group, waived_stages)]
+        for group, waiver in sorted(parts, key=lambda part: (part[1] is not None, self._rank(part[0].taps[0]))):
+            first = self._named(group)
+            failure = self._failure(first, group.explanation)
+            outcome.findings.append(self._finding(first, group, failure, waiver))
+            if waiver is None and outcome.failure is None:
+                outcome.failure, outcome.fits = failure, list(group.explanation.flags)
+                outcome.suspects = self._span(first)[0]
+            elif waiver is not None and self._hypotheses:
+                waived_stages |= {self._stage(symptom).title: waiver for symptom in group.taps}
+
+    def _rank(self, symptom: Symptom) -> tuple[int, int]:
+        return symptom.step, self._order.get(symptom.tap, -1)
+
+    def _stage(self, symptom: Symptom) -> Stage:
+        return self._nodes[symptom.tap][1]
+
+    def _find_symptoms(self) -> list[Symptom]:
+        check = self._check
+        keys: dict[str, list[Key]] = defaultdict(list)
+        for key in sorted(check.scores, key=lambda key: key[1].index):
+            keys[key[0]].append(key)
+        found = {}
+        for name in filter(check.fails, keys):
+            key = next((key for key in keys[name] if check.scores[key].ratio > 1), None)
+            measure = None if key else _telling(check.pooled[name].failed)
+            key = key or next(key for key in keys[name] if measure and key[1].step == measure.step)
+            found[name] = Symptom(name, check.scores[key].step, key, measure=measure)
+        for step, name, problem in sorted(self._problems(), reverse=True):
+            if name not in found or step <= found[name].step:
+                key = next((key for key in keys.get(name, ()) if key[1].step == step), None)
+                found[name] = Symptom(name, step, key, problem)
+        return list(found.values())
+
+    def _problems(self) -> Iterator[tuple[int, str, str]]:
+        run = self._check.run
+        problems = {}
+        for evaluator in reversed(self._check.evaluators):
+            whose = "" if evaluator.run is run else "in the reference, "
+            problems |= {at: whose + problem for at, problem in evaluator.plan.taps.problems.items()}
+        for step in range(len(run.source.steps)) if run.required else ():
+            missing = set(run.required(step)).difference(run.source.names(step)) if run.required else ()
+            problems |= {(step, name): "the tap is missing" for name in missing}
+        return ((step, name, problem) for (step, name), problem in problems.items())
+
+    def _span(self, symptom: Symptom) -> tuple[list[str], list[Key]]:
+        return self._span_of(symptom.key) if symptom.key else ([], [])
+
+    def _span_of(self, key: Key) -> tuple[list[str], list[Key]]:
+        if key not in self._spans:
+            self._spans[key] = messages.span(self._check.plan, key)
+        return self._spans[key]
+
+    def _groups(self) -> list[_Group]:
+        remaining, groups = dict(self._symptoms), list[_Group]()
+        for attempt, first in enumerate(iter(lambda: next(iter(remaining.values()), None), None)):
+            explains = attempt < MOST_EXPLAINED
+            explanation = (self._explain(first, remaining) if explains else None) or Explanation()
+            names = explanation.taps if first.tap in explanation.taps else self._alike(first, remaining)
+            group = _Group([remaining.pop(name) for name in list(remaining) if name in names], explanation)
+            self._take_followers(group, remaining, explains and not explanation.taps)
+            if same := next((other for other in groups if self._same_kind(other, group)), None):
+                same.taps += group.taps
+                same.followers += group.followers
+            else:
+                groups.append(group)
+        return groups
+
+    def _explain(self, first: Symptom, remaining: Mapping[str, Symptom]) -> Explanation | None:
+        if not self._hypotheses or not first.key:
+            return None
+        failing = [name for name, symptom in remaining.items() if symptom.key]
+        found = self._hypotheses.known_faults(first.key, failing)
+        for explain in (slips.slip, noise.coarser_precision, noise.other_weights) if self._check.run.foreign else ():
+            found = found or explain(self._hypotheses, first.key, failing)
+        return found
+
+    def _alike(self, first: Symptom, remaining: Mapping[str, Symptom]) -> set[str]:
+        """The same op in layers of the same kind. Also, where all of them fail, the taps that share an untapped
+        input with it, and those of its kind of op, which share a kernel."""
+        firsts = [first.tap]
+        if self._hypotheses and first.key:
+            own = [(node.name, first.key[1]) for node in self._stage(first).nodes]
+            spans = {key[0]: self._span_of(key)[0] for key in own if key in self._check.scores}
+            for suspect in spans[first.tap]:
+                readers = [name for name, suspects in spans.items() if suspect in suspects]
+                firsts += readers if all(name in remaining for name in readers) else []
+        of_kind = [name for name in self._check.totals if self._nodes[name][0].kind is self._nodes[first.tap][0].kind]
+        if len({self._nodes[name][0].op for name in of_kind}) > 2 and all(name in remaining for name in of_kind):
+            firsts += of_kind
+        wanted = {self._likeness(name) for name in firsts}
+        return {name for name in remaining if self._likeness(name) in wanted}
+
+    def _likeness(self, name: str) -> tuple[str, frozenset[str]]:
+        node, stage = self._nodes[name]
+        return node.op, frozenset(other.part for other in stage.nodes)
+
+    def _same_kind(self, one: _Group, other: _Group) -> bool:
+        """One op, in layers of different kinds, with nothing to tell the failures apart."""
+        first, second = (self._nodes[group.taps[0].tap][0] for group in (one, other))
+        return (first.op, first.kind, one.explanation) == (second.op, second.kind, other.explanation)
+
+    def _take_followers(self, group: _Group, remaining: dict[str, Symptom], retries: bool) -> None:
+        causes = {symptom.tap for symptom in group.taps}
+        stages = {self._stage(symptom).title for symptom in group.taps}
+        readers = []
+        for symptom in list(remaining.values()):
+            reads = any(name in causes for name, _ in self._span(symptom)[1])
+            carried = not self._hypotheses and self._stage(symptom).title in stages
+            if carried or (reads and not symptom.problem and not math.isfinite(self._check.totals[symptom.tap].error)):
+                group.followers.append(remaining.pop(symptom.tap))
+                causes.add(symptom.tap)
+            elif reads:
+                readers.append(symptom.tap)
+        if readers and retries and self._hypotheses:
+            run = self._check.run
+            without = replace(run, source=slips.Edited(run.source, dict.fromkeys(causes)))
+            if mended := self._hypotheses.mended(readers, without):
+                group.followers += [remaining.pop(name) for name in readers if name in mended]
+                group.advice.append(
+                    "later ops fit the oracle's value, not this tap: it may be saved from the wrong place"
+                )
+
+    def _by_waiver(self, group: _Group, waived_stages: Mapping[str, str]) -> Iterator[tuple[_Group, str | None]]:
+        """A known fault is waived only at the taps that it accounts for in full."""
+        parts: dict[str | None, list[Symptom]] = defaultdict(list)
+        for symptom in group.taps:
+            faults = group.explanation.faults if symptom.tap in group.explanation.taps else ()
+            inherited = None if self._hypotheses else waived_stages.get(self._stage(symptom).title)
+            waivers = (pattern for pattern in self._check.run.waivers if waives(pattern, symptom.tap, faults))
+            parts[next(waivers, inherited)].append(symptom)
+        for waiver, taps in parts.items():
+            followers = group.followers if waiver is None or None not in parts else []
+            yield replace(group, taps=taps, followers=followers), waiver
+
+    def _named(self, group: _Group) -> Symptom:
+        """The first tap, unless the matching fault is better known by another that fails in the same rows."""
+        first = group.taps[0]
+        for node in self._stage(first).nodes if first.key else ():
+            score = self._check.scores.get((node.name, first.key[1])) if first.key else None
+            if first.key and score and score.ratio > 1 and node.op in group.explanation.shows_at:
+                return Symptom(node.name, first.step, (node.name, first.key[1]))
+        return first
+
+    def _failure(self, symptom: Symptom, explanation: Explanation) -> Failure:
+        name, step, node = symptom.tap, symptom.step, self._nodes[symptom.tap][0]
+        if symptom.problem or not symptom.key:
+            return Failure(f"{name} step {step}: {symptom.problem}", name, step)
+        status = "it is the first tap to leave the reference's"
+        if self._hypotheses:
+            status = messages.inputs_status(self._span(symptom)[1], self._check.scores, self._symptoms)
+        status = "; ".join(filter(None, (status, explanation.hint)))
+        matches = tuple(KNOWN_FAULTS[fault].title for fault in explanation.faults)
+        if measure := symptom.measure:
+            message = f"{name} step {step}: {messages.pooled(measure)}; {status}"
+            return Failure(message, name, step, None, abs(measure.size), measure.limit, matches)
+        score = self._check.scores[symptom.key]
+        row = None if node.state and node.role is Role.CARRIED else score.row
+        message = f"{name} step {step}{'' if node.state else f' row {row}'}: {messages.measured(node, score)}; {status}"
+        return Failure(message, name, step, row, score.error, score.band, matches)
+
+    def _finding(self, first: Symptom, group: _Group, failure: Failure, waiver: str | None) -> Finding:
+        explanation = group.explanation
+        advice = [*explanation.advice, *group.advice]
+        if explanation.faults and group.taps[0].tap not in explanation.taps:
+            advice.append("the match gives these rows, but not all of this tap's error")
+        if self._hypotheses and not first.problem and not (explanation.advice or explanation.hint):
+            advice.append(messages.advice(first.tap, self._span(first)[0], self._nodes))
+        ops = {self._nodes[symptom.tap][0].op: symptom.tap for symptom in reversed([*group.taps, *group.followers])}
+        if others := sorted(
+            (tap for op, tap in ops.items() if op != self._nodes[first.tap][0].op), key=self._order.__getitem__
+        ):
+            advice.append(f"it also fails {messages.listed(others)}")
+        layers = tuple(sorted({layer for symptom in group.taps if (layer := self._stage(symptom).layer) >= 0}))
+        size = first.measure.size if first.measure else failure.error
+        return Finding(failure.message, first.tap, first.test, size, layers, failure.matches, tuple(advice), waiver)
+
+
+def _telling(failed: Sequence[Measure]) -> Measure:
+    """The failed test that says most: one of the whole tap before one of a part, and then the furthest out."""
+    return max(
+        failed,
+        key=lambda measure: (measure.test == "known fault" and measure.size < 1.5, not measure.where, measure.ratio),
+    )
+
+
+def waives(pattern: str, tap: str, faults: Sequence[str]) -> bool:
+    """A glob of a tap, its name without the layer, or a known fault's id or title; or several words of that title."""
+    titles = [KNOWN_FAULTS[fault].title for fault in faults]
+    if " " in pattern.strip() and any(pattern.lower() in title.lower() for title in titles):
+        return True
+    return any(fnmatchcase(name, pattern) for name in (tap, tap.partition("-")[0], *faults, *titles))
