@@ -48,7 +48,7 @@ test *args:
 blind-edits *args:
     @"$TAPGATE_ROOT/tools/run" python -m tapgate.tools.dev.blind_edits "$@"
 
-# Check style and types
+# Check style, types and the workflows
 [no-exit-message]
 lint:
-    @cd "$TAPGATE_ROOT" && tools/run --with lint sh -c 'ruff check . && ruff format --check . && mypy'
+    @cd "$TAPGATE_ROOT" && tools/run --with lint sh -c 'ruff check . && ruff format --check . && mypy && zizmor --offline -q .github'
