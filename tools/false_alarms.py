@@ -1,77 +1,99 @@
-"""Count false alarms: dump llama.cpp's taps for many prompts, and hold the unchanged engine to each set.
+"""Count false alarms over seeded runs of right engines.
 
-python -m tapgate.tools.false_alarms [-m MODEL] [-n PROMPTS]
+python -m tapgate.tools.false_alarms [-m MODEL] [-n PROMPTS] [--engine NAME]...
 """
 
-import argparse
-import inspect
-import random
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
-import torch
+import joblib
 
-from tapgate.gates.request import Request
-from tapgate.gates.verdict import Clause
-from tapgate.model.device import select_device
-from tapgate.model.errors import TapgateError
+from tapgate.model.errors import BadInput, TapgateError
 from tapgate.model.file import ModelFile
-from tapgate.model.text.tokenizer import Tokenizer
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.store.reader import open_set
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
-from tapgate.tools.dump.dumper import dump
-from tapgate.tools.dump.llama.runtime import LlamaCpp
-from tapgate.tools.dump.script import Greedy
+from tapgate.tools.dev.false_alarms import tally
+from tapgate.tools.dev.false_alarms.cases import Case
+from tapgate.tools.dev.false_alarms.engines import ENGINES, OURS, READ_CHECKPOINTS, Setup
+from tapgate.tools.dev.false_alarms.runs import Job, RunRecord, run
+from tapgate.tools.fixture import tiny_model
 
-LENGTHS = (1, 40)
+MAX_ROWS = 40
+_COUNT = click.IntRange(min=1)
 
 
 def prompts(model: ModelFile, count: int, seed: int) -> list[list[int]]:
-    """In turn: Python source, random tokens, more source, and one token repeated."""
-    rng, text = random.Random(seed), Tokenizer(model.metadata).encode(inspect.getsource(argparse))
-    found = []
-    for index in range(count):
-        length, start = rng.randint(*LENGTHS), rng.randrange(len(text) - LENGTHS[1])
-        noise = [rng.randrange(model.spec.vocab) for _ in range(length)]
-        source = text[start : start + length]
-        found.append((source, noise, source, noise[:1] * length)[index % 4])
-    return found
+    """The prompts that `-n count --seed seed` runs."""
+    return [list(Case.drawn(model, seed + index, MAX_ROWS).prompt) for index in range(count)]
 
 
-def clauses_by_prompt(model: ModelFile, device: str, count: int, seed: int) -> list[list[Clause]]:
-    chosen = select_device(device)
-    from tapgate.gates.taps.gate import gate_sets  # imports Triton, so only once the device is chosen
+def write_fixtures(folder: Path) -> list[Path]:
+    """A model with one channel 1,000 times the rest, and one with the statistics of the released weights."""
+    outliers = tiny_model(folder / "outliers.gguf", outliers=True, vocab=1024)
+    realistic = tiny_model(folder / "realistic.gguf", realistic=True, vocab=1024)
+    return [outliers.path, realistic.path]
 
-    engine = LlamaCpp(device="auto" if chosen.is_gpu else "cpu", threads=min(torch.get_num_threads(), 16))
-    with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
-        sets = []
-        for index, prompt in enumerate(prompts(model, count, seed)):
-            notice(f"dumping prompt {index + 1} of {count}, {len(prompt)} tokens")
-            (path := Path(folder) / str(index)).mkdir()
-            dump(model, Greedy(prompt, model.spec.has_draft), path, engine)
-            sets.append(open_set(path, model.identity()))
-        return gate_sets(Request(model, chosen, progress=notice), sets)
+
+def run_all(jobs: Sequence[Job], processes: int, log: Path | None) -> list[RunRecord]:
+    """Run the jobs that the log does not hold yet, and return its records with theirs."""
+    records = tally.read_log(log) if log else []
+    done = {(record.engine, record.seed) for record in records}
+    pending = (joblib.delayed(run)(job) for job in jobs if (job.engine, job.seed) not in done)
+    for record in joblib.Parallel(processes, return_as="generator_unordered", batch_size=1)(pending):
+        click.echo("\n".join(tally.run_lines(record)))
+        records.append(record)
+        if log:
+            tally.append_to_log(log, record)
+    return records
 
 
 @click.command()
 @options.model_options
 @options.device_option
-@click.option("-n", "--count", type=click.IntRange(min=1), default=20, show_default=True, help="Prompts.")
-@click.option("--seed", type=int, default=0, help="Seed of the prompts.")
-def command(model: ModelFile, device: str, count: int, seed: int) -> None:
-    """Dump llama.cpp's taps for many prompts, and hold the unchanged engine to each set."""
-    results = clauses_by_prompt(model, device, count, seed)
-    for number, clauses in enumerate(results, 1):
-        for clause in clauses:
-            text = clause.failure.message if clause.failure else clause.detail
-            click.echo(f"{number:3} {clause.verdict} {clause.name}: {text}")
-    alarms = sum(any(clause.failure for clause in clauses) for clauses in results)
-    click.echo(f"{alarms} of {count} prompts raised an alarm")
-    sys.exit(alarms > 0)
+@click.option("-n", "--count", type=_COUNT, default=20, show_default=True, help="Prompts for each engine.")
+@click.option("--seed", type=int, default=0, help="Seed of the first prompt. Each later one takes the next.")
+@click.option(
+    "--engine", "engines", type=click.Choice([OURS, *ENGINES]), multiple=True, default=[OURS], help="Repeatable."
+)
+@click.option("--max-rows", type=_COUNT, default=MAX_ROWS, show_default=True, help="Length of the longest prompt.")
+@click.option("--fixtures", is_flag=True, help="Run two seeds in five on generated models with outliers.")
+@click.option("--checkpoint", type=options.PATH, metavar="DIR", help="The model for transformers and mlx.")
+@click.option("--llama", type=options.PATH, metavar="DIR", help="A build of llama.cpp, as for `tapgate dump`.")
+@click.option("-j", "--jobs", "processes", type=_COUNT, default=1, show_default=True, help="Processes.")
+@click.option("--log", type=options.PATH, metavar="FILE", help="Add each run to this file, and skip those in it.")
+def command(
+    model: ModelFile,
+    device: str,
+    count: int,
+    seed: int,
+    engines: Sequence[str],
+    max_rows: int,
+    fixtures: bool,
+    checkpoint: Path | None,
+    llama: Path | None,
+    processes: int,
+    log: Path | None,
+) -> None:
+    """Judge seeded runs of right engines, and count those that fail. The default is tapgate's own engine."""
+    if checkpoint is None and (needy := set(engines).intersection(READ_CHECKPOINTS)):
+        raise BadInput(f"{min(needy)} runs a checkpoint: give --checkpoint DIR")
+    given = (model.path, click.get_current_context().params["draft"])
+    with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
+        models = [given] * 3 + [(path, None) for path in (write_fixtures(Path(folder)) if fixtures else ())]
+        jobs = []
+        for own_seed in range(seed, seed + count):
+            for engine in engines:
+                path, draft = (
+                    (checkpoint, None) if checkpoint and engine in READ_CHECKPOINTS else models[own_seed % len(models)]
+                )
+                jobs.append(Job(engine, own_seed, max_rows, path, draft, Setup(device, llama)))
+        records = run_all(jobs, processes, log)
+    click.echo("\n".join(tally.summary(records)))
+    sys.exit(tally.alarms(records) > 0)
 
 
 if __name__ == "__main__":

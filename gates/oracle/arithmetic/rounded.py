@@ -21,7 +21,7 @@ from tapgate.gates.oracle.weights.activations import really_quantized
 class Casts:
     """Where an engine rounds, among the places that a precision leaves open."""
 
-    weights: bool = True  # 16-bit engines: decoded weights, before a matmul
+    weights: bool = True  # 16-bit engines: weights, when they are loaded
     unfused: bool = True  # a norm before its gains, and SiLU before its product
     small_blocks: bool = False  # ggml: activations in blocks of 32 for every weight type, as on a GPU
     attention_operands: bool = True  # queries and probabilities
@@ -87,6 +87,9 @@ class Rounded(Exact):
     def result(self, value: Tensor) -> Estimate:
         return Estimate.exact(cast(value, self.precision.working))
 
+    def parameter(self, value: Tensor) -> Estimate:
+        return self.result(value) if self._casts.weights else Estimate.exact(value)
+
     def stored_window(self, window: Estimate) -> Estimate:
         return Estimate.exact(self._stored(window.value))
 
@@ -94,9 +97,13 @@ class Rounded(Exact):
         return self.multiply(self.silu(gate), up) if self._casts.unfused else super().swiglu(gate, up)
 
     def rms_norm(self, x: Estimate, gain: Tensor, eps: float) -> Estimate:
+        gain = self.parameter(gain).value
         if self._casts.unfused:
             return self.multiply(super().rms_norm(x, torch.ones_like(gain), eps), Estimate.exact(gain))
         return super().rms_norm(x, gain, eps)
+
+    def conv(self, window: Estimate, x: Estimate, weight: Tensor) -> Estimate:
+        return super().conv(window, x, self.parameter(weight).value)
 
     def delta_rule(self, state: Estimate, *rows: Estimate, update: ops.Update | None = None) -> Scan:
         def rounded_update(*row: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Counting false alarms: seeded runs of right engines, each of which must pass."""

@@ -1,0 +1,53 @@
+"""Keeping the records of runs in a log, and summing them up."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from tapgate.model.errors import BadInput
+from tapgate.tools.dev.false_alarms.runs import RunRecord
+
+
+def read_log(path: Path) -> list[RunRecord]:
+    """One JSON object a line. A log that does not exist yet is empty."""
+    try:
+        lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+        return [RunRecord(**json.loads(line)) for line in lines]
+    except (OSError, ValueError, TypeError) as error:
+        raise BadInput(f"{path} is not a log of runs: {error}") from None
+
+
+def append_to_log(path: Path, record: RunRecord) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as log:
+            log.write(json.dumps(asdict(record)) + "\n")
+    except OSError as error:
+        raise BadInput(f"cannot write the log: {error}") from None
+
+
+def run_lines(record: RunRecord) -> Iterator[str]:
+    verdict = "ALARM" if record.alarms else "inconclusive" if record.inconclusive else "pass"
+    yield f"{verdict} {_reproduce(record)}: {record.description}"
+    yield from (f"  {alarm}" for alarm in record.alarms)
+
+
+def summary(records: Sequence[RunRecord]) -> Iterator[str]:
+    yield f"{'engine':14}{'runs':>6}{'rows':>10}{'inconclusive':>14}{'alarms':>8}"
+    for engine in sorted({record.engine for record in records}):
+        own = [record for record in records if record.engine == engine]
+        rows, unsure = sum(record.rows for record in own), sum(record.inconclusive for record in own)
+        yield f"{engine:14}{len(own):6,}{rows:10,}{unsure:14,}{alarms(own):8,}"
+    for test in sorted({test for record in records for test in record.margins}):
+        closest = max((record for record in records if test in record.margins), key=lambda r: r.margins[test][0])
+        share, tap = closest.margins[test]
+        yield f"closest {test}: {share:.2f} of its limit, at {tap} with {_reproduce(closest)}"
+    yield f"{alarms(records):,} of {len(records):,} prompts raised an alarm"
+
+
+def alarms(records: Sequence[RunRecord]) -> int:
+    return sum(bool(record.alarms) for record in records)
+
+
+def _reproduce(record: RunRecord) -> str:
+    return f"--engine {record.engine} --seed {record.seed}"
