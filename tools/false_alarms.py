@@ -81,7 +81,7 @@ def command(
     """Judge seeded runs of right engines, and count those that fail. The default is tapgate's own engine."""
     if checkpoint is None and (needy := set(engines).intersection(READ_CHECKPOINTS)):
         raise BadInput(f"{min(needy)} runs a checkpoint: give --checkpoint DIR")
-    given = (model.path, click.get_current_context().params["draft"])
+    given = (model.path, model.draft_path)
     with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
         models = [given] * 3 + [(path, None) for path in (write_fixtures(Path(folder)) if fixtures else ())]
         jobs = []

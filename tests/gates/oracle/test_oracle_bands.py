@@ -1,14 +1,16 @@
 """Each band holds the roundings that real kernels make, and is near enough to them to be of use."""
 
+import importlib
 import math
 from dataclasses import replace
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
-from tapgate.gates.oracle import ops
+from tapgate.gates.oracle import chunked, ops
 from tapgate.gates.oracle.error import delta_rule as delta
 from tapgate.gates.oracle.error import estimate, matmul
 from tapgate.gates.oracle.error.attention import attention
@@ -19,6 +21,7 @@ from tapgate.model.spec import Yarn
 from tapgate.tools.fixture import PRESETS
 
 SPEC = PRESETS["35B-A3B"].spec
+Q4_0 = gguf.GGMLQuantizationType.Q4_0
 F32 = Precision(kv="f32")
 PREFILL = replace(ENGINE, activations="f16")
 
@@ -39,7 +42,7 @@ def ratio(found, expected):
 
 
 def linear(x, w, stored, precision):
-    model = SimpleNamespace(tensors={"w": SimpleNamespace(type=stored)})
+    model = SimpleNamespace(tensors={"w": SimpleNamespace(type=stored)}, activation_quant_of=lambda name: None)
     weights = SimpleNamespace(model=model, row_blocks=lambda name: [Matrix.of(w, stored)])
     return matmul.linear(exact(x), weights, "w", precision)
 
@@ -66,6 +69,14 @@ def tensor_core(x, w, settle):
     return total
 
 
+def in_half(total):
+    return total.half().double()
+
+
+def serial_half_dot(x, w):
+    return torch.from_numpy(np.add.accumulate((x.half()[:, None] * w.half()).numpy(), axis=-1)[..., -1])
+
+
 def toward_zero_f32(total):
     return (total.view(torch.int64) & -(1 << 29)).view(torch.float64)
 
@@ -86,12 +97,14 @@ def mmq_with_offsets(x, w):
 MATMULS = {
     "serial f32": (F32, "Q4_K", serial_dot),
     "f16 on truncating tensor cores": (PREFILL, "Q4_K", lambda x, w: tensor_core(x.half(), w.half(), toward_zero_f32)),
+    "f16 sums, undeclared": (Precision("f16"), "Q8_0", lambda x, w: tensor_core(x.half(), w.half(), in_half)),
+    "serial f16 sums": (Precision("f16", accumulation="f16"), "Q8_0", serial_half_dot),
     "bf16": (Precision("bf16"), "Q8_0", lambda x, w: (x.bfloat16().float() @ w.bfloat16().float().T).bfloat16()),
     "q8_0": (LLAMA_CPP, "Q8_0", lambda x, w: eight_bit(x, 32) @ w.T),
     "q8_K": (LLAMA_CPP, "Q6_K", lambda x, w: eight_bit(x, 256, torch.float32) @ w.T),
     "q8_1 with offsets": (LLAMA_CPP, "Q4_K", mmq_with_offsets),
     "truncated TF32": (LLAMA_CPP, "F32", lambda x, w: tensor_core(truncated(x, 13), truncated(w, 13), toward_zero_f32)),
-    "f16 sums": (LLAMA_CPP, "F16", lambda x, w: tensor_core(x.half(), w.half(), lambda t: t.half().double())),
+    "f16 sums": (LLAMA_CPP, "F16", lambda x, w: tensor_core(x.half(), w.half(), in_half)),
 }
 
 
@@ -113,6 +126,13 @@ def test_a_one_wide_tap_that_cancels_raises_no_alarm():
 def test_f16_operands_leave_the_f32_band():
     x, w = activations("plain"), torch.randn(32, 2048)
     assert ratio(x.half().float() @ w.T, linear(x, w, "F32", F32)) > 10
+
+
+def test_f16_sums_leave_the_band_of_declared_f32_sums():
+    x, w = activations("plain", width=8192), torch.randn(32, 8192) / 90
+    assert (
+        ratio(tensor_core(x.half(), w.half(), in_half), linear(x, w, "F16", Precision("f16", accumulation="f32"))) > 1
+    )
 
 
 @pytest.mark.parametrize("kind", ["plain", "outliers", "small"])
@@ -180,6 +200,56 @@ def test_an_attention_band_holds_its_kernel_but_not_a_lost_tile(kernel, distinct
     assert ratio(engine(q, k[1024:], v[1024:]), expected) > 1
 
 
+def mlx_affine(bits):
+    def stored(x):
+        mx = importlib.import_module("mlx.core")
+        packed = mx.quantize(mx.array(x.numpy()), group_size=64, bits=bits)
+        return torch.from_numpy(np.array(mx.dequantize(*packed, group_size=64, bits=bits)))
+
+    return stored
+
+
+def ggml_q4_0(x):
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(x.numpy(), Q4_0), Q4_0))
+
+
+CACHES = {
+    "FP8": ("fp8", lambda x: x.to(torch.float8_e4m3fn).float()),
+    "FP8 with a scale": ("fp8", lambda x: (x / 0.02).to(torch.float8_e4m3fn).float() * 0.02),
+    "q4_0": ("q4_0", ggml_q4_0),
+    "MLX, 8 bits": ("q8_0", mlx_affine(8)),
+    "MLX, 4 bits": ("q4_0", mlx_affine(4)),
+}
+
+
+@pytest.mark.parametrize("distinct", [256, 2])
+@pytest.mark.parametrize("cache", CACHES)
+def test_a_quantized_cache_passes_only_if_it_is_declared(cache, distinct):
+    kv, stored = CACHES[cache]
+    q, tokens = torch.randn(1, 4, 64), torch.arange(256) % distinct
+    k, v = torch.randn(distinct, 1, 64)[tokens], torch.randn(distinct, 1, 64)[tokens]
+    found = attend(q, stored(k), stored(v))
+    declared, undeclared = (
+        attention(exact(q), [exact(k)], [exact(v)], tokens, 1 / 8, p) for p in (Precision(kv=kv), Precision())
+    )
+    assert 0.03 < ratio(found, declared) < 0.5 and ratio(found, undeclared) > 1
+    assert ((found - declared.value).square() / declared.variance).mean() < 2
+
+
+@pytest.mark.parametrize("rows", [500, 4000, 30_000])
+def test_ggml_may_lose_small_terms_in_attentions_f16_sum(rows):
+    q, k, v = torch.randn(1, 1, 64), torch.randn(rows, 1, 64), torch.randn(1, 1, 64).expand(rows, 1, 64)
+    scores = q[0] @ k[:, 0].T / 8
+    terms = (scores - scores.max()).exp().T
+    found = torch.from_numpy(np.add.accumulate((terms * v[:, 0]).half().numpy())[-1]) / terms.sum()
+    ggml, in_f32 = (
+        attention(exact(q), [exact(k)], [exact(v)], torch.zeros(rows, dtype=torch.long), 1 / 8, precision)
+        for precision in (LLAMA_CPP, Precision("ggml", accumulation="f32"))
+    )
+    assert ratio(found[None, None], ggml) < 0.75
+    assert rows < 4000 or ratio(found[None, None], in_f32) > 1
+
+
 def test_attention_on_the_same_cache_is_held_far_inside_the_caches_rounding():
     q, k, v = torch.randn(1, 4, 64), torch.randn(50, 1, 64), torch.randn(50, 1, 64)
     assert ratio(attend(q, k, v), attention(exact(q), [exact(k)], [exact(v)], torch.arange(50), 1 / 8, ENGINE)) > 10
@@ -203,6 +273,44 @@ def test_the_delta_rules_band_holds_f32_but_not_a_bf16_state(alike):
     assert ratio(state.bfloat16()[None], expected.state[None]) > 10
     coarse = delta.delta_rule(*map(exact, inputs), Precision(state="bf16"))
     assert ratio(state.bfloat16()[None], coarse.state[None]) < 0.5
+
+
+def test_the_rule_in_blocks_gives_the_values_of_the_rule_row_by_row():
+    inputs = [x.double() for x in delta_inputs(150, 3)]
+    inputs[4][70] = -math.inf
+    torch.testing.assert_close(chunked.delta_rule(*inputs), ops.delta_rule(*inputs), rtol=0, atol=1e-11)
+
+
+def chunked_in_bf16(state, q, k, v, gate, beta):
+    """A chunked kernel with an f32 state, and every matmul's operands in bf16."""
+    outputs = []
+    for qs, ks, vs, g, b in zip(
+        *(x.transpose(0, 1).split(64, 1) for x in (q, k, v, gate[..., None], beta[..., None])), strict=True
+    ):
+        total = g.cumsum(1)
+        decays = (total - total.mT).tril().exp().tril()
+        inverse = bf16(((bf16(b * ks) @ ks.mT * decays).tril(-1) + torch.eye(g.shape[1])).inverse())
+        writes = bf16(inverse @ bf16(b * vs)) - bf16(inverse @ bf16(b * ks * total.exp())) @ bf16(state).mT
+        outputs.append(bf16((total.exp() * (qs @ bf16(state).mT) + bf16(qs @ ks.mT * decays) @ bf16(writes)) / 8))
+        state = total[:, -1:].exp() * state + bf16(writes * decays[:, -1, :, None]).mT @ ks
+    return torch.cat(outputs, 1).transpose(0, 1), state
+
+
+def bf16(x):
+    return x.bfloat16().float()
+
+
+@pytest.mark.parametrize("alike", [0, 3, 1000])
+def test_the_delta_rules_band_holds_a_chunked_bf16_kernel_and_does_not_grow_with_the_prompt(alike):
+    inputs = [bf16(x) for x in delta_inputs(640, alike)]
+    expected = delta.delta_rule(*map(exact, inputs), Precision("bf16"))
+    out, state = chunked_in_bf16(*inputs)
+    assert 0.03 < ratio(out, expected) < 0.4 and ratio(state[None], expected.state[None]) < 0.4
+    early, late = (
+        expected.variance[rows].sum() / expected.value[rows].square().sum()
+        for rows in (slice(64, 128), slice(-64, None))
+    )
+    assert late < 2 * early
 
 
 @pytest.mark.parametrize("alike", [0, 3])
