@@ -44,9 +44,7 @@ def _against_plain(run: SequenceRun, result: SlotResult, expected: coverage.Expe
         return f"verified the proposals {result.proposals}, and the script has {result.script}"
     rows = min(len(result.tokens), len(expected.tokens))
     wanted = baseline.logits[result.done : result.done + rows]
-    if found := _differ(
-        result.logits[:rows], wanted, "the logits", "the plain run", len(baseline.prompt) + result.done - 1
-    ):
+    if found := _differ(result.logits[:rows], wanted, "the logits", "the plain run", run.position(result)):
         return found
     if (result.tokens, result.finish) != (expected.tokens, expected.finish):
         got, wanted_text = (f"{each.tokens} (finish: {each.finish or 'none'})" for each in (result, expected))
@@ -76,11 +74,10 @@ class Checker:
     _alone: dict[int, SequenceRun] = field(default_factory=dict)
 
     def take(self, run: SequenceRun) -> None:
-        """Checker a run up to the pass at which its text goes wrong. A sequence's run alone must come first."""
+        """Check a run up to the pass at which its text goes wrong. A sequence's run alone must come first."""
         alone = None if run.schedule.alone else self._alone.get(id(run.sequence))
         if run.schedule.alone:
             self._alone[id(run.sequence)] = run
-        baseline = run.sequence.baseline
         for index, result in enumerate(run.results):
             expected = coverage.expected_of(run, result, self.setup.ctx)
             result.cases = coverage.reached(run, index, expected, self.setup.ctx)
@@ -90,19 +87,20 @@ class Checker:
             self._note([PLAIN_RUN, *result.cases], run, result, fault)
             if fault:
                 return
-            position = len(baseline.prompt) + result.done - 1
-            if baseline.draft_cache is not None and baseline.draft_logits is not None:
-                wanted = baseline.draft_cache[: len(result.draft_cache)]
-                fault = _differ(result.draft_cache, wanted, "the draft's keys and values", "the reference draft run")
-                self._note([CACHE], run, result, fault)
-                if result.proposals:
-                    wanted = baseline.draft_logits[result.done - 1 : result.done]
-                    fault = _differ(
-                        result.draft_logits[:1], wanted, "the draft's logits", "the reference draft run", position
-                    )
-                    self._note([PROPOSALS], run, result, fault and fault + _history(run, index))
+            self._check_draft(run, index)
             if alone and index < len(alone.results) and alone.results[index].tokens:
-                self._note([ALONE], run, result, _against_alone(result, alone.results[index], position))
+                self._note([ALONE], run, result, _against_alone(result, alone.results[index], run.position(result)))
+
+    def _check_draft(self, run: SequenceRun, index: int) -> None:
+        baseline, result, other = run.sequence.baseline, run.results[index], "the reference draft run"
+        if baseline.draft_cache is None or baseline.draft_logits is None:
+            return
+        wanted = baseline.draft_cache[: len(result.draft_cache)]
+        self._note([CACHE], run, result, _differ(result.draft_cache, wanted, "the draft's keys and values", other))
+        if result.proposals:
+            wanted = baseline.draft_logits[result.done - 1 : result.done]
+            fault = _differ(result.draft_logits[:1], wanted, "the draft's logits", other, run.position(result))
+            self._note([PROPOSALS], run, result, fault and fault + _history(run, index))
 
     def clauses(self, draft_off: str | None = None) -> list[Clause]:
         counted = {

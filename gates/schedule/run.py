@@ -39,9 +39,12 @@ class SequenceRun:
     sequence: Sequence
     results: list[SlotResult]
 
+    def position(self, result: SlotResult) -> int:
+        """Of the pass's first row."""
+        return len(self.sequence.baseline.prompt) + result.done - 1
+
     def where(self, result: SlotResult) -> str:
-        position = len(self.sequence.baseline.prompt) + result.done - 1
-        what = f"{result.action.kind.value} pass at position {position}" if result.action else "prefill"
+        what = f"{result.action.kind.value} pass at position {self.position(result)}" if result.action else "prefill"
         return f'schedule "{self.schedule.title}" step {result.step} slot {result.slot} ({what})'
 
 

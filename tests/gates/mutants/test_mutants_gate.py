@@ -2,20 +2,28 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import triton.language as tl
 
 from tapgate.gates.mutants.catalogue import AT_TAPS, MUTANTS
 from tapgate.gates.mutants.gate import try_mutants
-from tapgate.gates.mutants.models import AWKWARD, MODELS, embedded
+from tapgate.gates.mutants.gate_parts import TRUNK
+from tapgate.gates.mutants.kernel_edit import kernel_functions, kernel_modules
+from tapgate.gates.mutants.models import AWKWARD, MODELS, embedded, request_for
 from tapgate.gates.mutants.mutant import Mutant
+from tapgate.gates.mutants.plants import swapping
+from tapgate.gates.mutants.result import result_of
 from tapgate.gates.mutants.tap_sensitivity import op_of
 from tapgate.gates.request import Request
 from tapgate.gates.taps.required import engine_taps
 from tapgate.gates.verdict import Clause, Failure
+from tapgate.kernels.formats.registry import FORMATS
 from tapgate.model.arch.qwen35 import draft_shapes, layer_shapes
 from tapgate.model.device import INTERPRETER
 
@@ -98,6 +106,41 @@ def test_the_three_faults_that_no_tolerance_on_logits_sees_are_caught_and_named(
     assert all(row["margin"] > 5 and row["fault"] in row["matches"] for row in result.data["mutants"])
 
 
+def test_every_fault_can_be_injected_and_leaves_nothing_behind():
+    """An edit whose text is no longer in its kernel would raise."""
+
+    def definitions():
+        return [dict(vars(module)) for module in kernel_modules()], dict(FORMATS)
+
+    before = definitions()
+    for mutant in MUTANTS:
+        with mutant.plant():
+            pass
+    assert definitions() == before
+
+
+def test_no_two_functions_of_the_kernels_share_a_name():
+    """Injections find a function by its name alone."""
+    sources = "".join(Path(module.__file__).read_text() for module in kernel_modules())
+    assert sorted(re.findall(r"^def (\w+)", sources, re.MULTILINE)) == sorted(kernel_functions())
+
+
+def test_edits_of_a_tap_are_counted_apart():
+    mutants = [scripted(lambda: (AT_Z, AT_Z), edits_a_tap=edits) for edits in (False, True, True)]
+    (counts,) = try_mutants(Request(embedded(), INTERPRETER), mutants).notices
+    assert "1 of 1 faults" in counts and "2 of 2 edits" in counts
+
+
+def test_a_mutant_written_for_version_0_1_is_caught(device):
+    def clamped(x, eps):
+        return x * (1.0 / tl.maximum(tl.sqrt(tl.sum(x * x, axis=-1, keep_dims=True)), eps))
+
+    plant = swapping("delta_parts:l2_normalize", clamped)
+    mutant = Mutant(name="clamps", fault="", expected="q_conv_predelta-0", plant=plant, trial=TRUNK, model="dense")
+    with plant():
+        assert result_of(mutant, mutant.trial(request_for(mutant.model, device, None))).status == "caught"
+
+
 SWAP = """
 from tapgate.gates.mutants.catalogue.trunk import MUTANTS
 from tapgate.kernels.deltanet import decode
@@ -109,6 +152,12 @@ for mutant in MUTANTS[:3]:
         keys.append(decode.delta_decode_kernel.cache_key)
         assert gemv.project_kernel is other
 assert len(set(keys)) == 4 and decode.delta_decode_kernel is original
+
+from tapgate.gates.mutants.kernel_edit import edit_kernel
+from tapgate.kernels.formats.registry import FORMATS
+clean = {kind: form.decode.cache_key for kind, form in FORMATS.items()}
+with edit_kernel("_scale_and_offset", "own & 255", "own & 127")():
+    assert {kind for kind, form in FORMATS.items() if form.decode.cache_key != clean[kind]} == {"Q4_K", "Q5_K"}
 """
 
 
