@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from tapgate.model.file import ModelFile, open_model
 from tapgate.model.text.prompts import check_prompt
 from tapgate.model.text.tokenizer import Tokenizer
 from tapgate.refsets.recorder import Recorder
+from tapgate.refsets.source import Info
 from tapgate.tools.adapters.engine import PythonEngine, adapter_named, framework_of
 from tapgate.tools.dump.dumper import record_script
 from tapgate.tools.dump.script import DEFAULT_PROMPT, VERDICT_TOKENS, Greedy
@@ -46,10 +46,10 @@ def hooked(network: Any, model: ModelSource) -> Iterator[Recorder]:
         with hooked(network, "checkpoint") as recorder, recorder.step(tokens):
             network(tokens)
     """
-    adapter = adapter_named(framework_of(network))(network, _opened(model).spec)
-    producer, precision = adapter.declare()
+    model = _opened(model)
+    adapter = adapter_named(framework_of(network))(network, model.spec)
     recorder = Recorder()
-    recorder.info = replace(recorder.info, producer=producer, precision=precision)
+    recorder.info = Info(model.identity(), *adapter.declare())
 
     def emit(name: str, read: Callable[[], Tensor]) -> None:
         recorder.tap(name, read())

@@ -22,6 +22,17 @@ from tapgate.tools.adapters.adapter import Adapter, After, Before
 from tapgate.tools.dump.engine import Progress, logit_rows
 
 
+def _check_config(model: ModelFile) -> None:
+    """Where transformers does not find the dimensions, it allocates a model of its default ones, of tens of GB."""
+    config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False, local_files_only=True)
+    text, spec = config.get_text_config(), model.spec
+    if (text.num_hidden_layers, text.hidden_size) != (spec.layers, spec.width):
+        raise BadInput(
+            f"transformers reads {model.path} as {text.num_hidden_layers} layers of width {text.hidden_size}, and it "
+            f"has {spec.layers} of width {spec.width}: model_type {config.model_type} does not fit its config.json"
+        )
+
+
 class TransformersAdapter(Adapter):
     name = "transformers"
     # Earlier releases crop the conv window and the KV cache, but not the recurrent state.
@@ -41,6 +52,7 @@ class TransformersAdapter(Adapter):
             raise BadInput(f"{model.path} is in MLX's format, which transformers does not load: use --engine mlx")
         chosen = find_device(device)
         try:
+            _check_config(model)
             network = transformers.AutoModelForCausalLM.from_pretrained(
                 model.path,
                 dtype=FLOATS[dtype] if dtype else "auto",

@@ -8,6 +8,7 @@ import checkpoints
 import pytest
 import torch
 from click.testing import CliRunner
+from safetensors.torch import load_file
 
 from tapgate.gates import assert_taps
 from tapgate.model.errors import BadInput
@@ -159,6 +160,25 @@ def test_each_engine_refuses_files_and_steps_that_it_cannot_run(checkpoint, mlx_
     ):
         result = tapgate("dump", "--dest", tmp_path / "set", *arguments)
         assert result.exit_code == 2 and cause in result.stderr.splitlines()[-1]
+
+
+def test_a_config_that_transformers_would_misread_is_refused_before_it_allocates(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
+    config = shutil.copytree(checkpoint, tmp_path / "flat") / "config.json"
+    config.write_text(config.read_text().replace("qwen3_5_moe_text", "qwen3_5_moe"))
+    result = tapgate("compare", "--engine", "transformers", "-m", config.parent)
+    assert result.exit_code == 2 and "model_type qwen3_5_moe does not fit" in result.stderr
+
+
+@pytest.mark.parametrize("engine", ["transformers", "mlx"])
+def test_a_multimodal_checkpoint_passes(checkpoint, tmp_path, engine):
+    """The released layout. It is in f32 here, where mlx-lm adds the norm gains' 1 without harm."""
+    tensors = load_file(checkpoint / "model.safetensors")
+    tensors = {name.replace("model.", "model.language_model.", 1): tensor.float() for name, tensor in tensors.items()}
+    text = json.loads((checkpoint / "config.json").read_text()) | {"dtype": "float32"}
+    config = {"model_type": "qwen3_5_moe", "text_config": text, "vision_config": {"depth": 1}, "dtype": "float32"}
+    folder = checkpoints.save(tensors | {"model.visual.pos_embed.weight": torch.zeros(4, 4)}, tmp_path / "vl", config)
+    assert compared(engine, folder, "--tokens", "5,9,200", "--layers", "0,3") == (0, [])
 
 
 def test_a_missing_framework_is_exit_69(checkpoint, monkeypatch):

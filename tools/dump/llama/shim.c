@@ -238,6 +238,9 @@ int main(int argc, char ** argv) {
     if (!ggml_backend_reg_count()) {
         ggml_backend_load_all_from_path(argv[1]);
     }
+    if (!ggml_backend_reg_count()) {
+        ggml_backend_load_all();  // from the folder that a packaged build was configured with
+    }
     llama_backend_init();
     describe_build();
     reply(0);
