@@ -60,13 +60,24 @@ class MappedTap:
             return first
         if any(shard.shape != first.shape or shard.dtype != first.dtype for shard in shards):
             raise TapSetError(f"the ranks' shards of {self.theirs!r} differ in shape or type")
-        if self.merge == "sum":  # an engine may or may not have reduced before the hook
-            return first if all(torch.equal(shard, first) for shard in shards[1:]) else self._sum(shards)
+        if self.merge == "sum":
+            return self._reduced(shards, rows)
         share = row_width(self.name, spec, ranks)
         carried = stem_of(self.name) in (*STATES, *WINDOWS) and share and first.numel() % share == 0
         if share and (carried or first.numel() == rows * share):
             return _joined([shard.reshape(-1, share) for shard in shards], self.name, spec)
         return torch.cat(shards, -1) if self.merge == "join" and first.ndim else first
+
+    def _reduced(self, shards: list[Tensor], rows: int) -> Tensor:
+        """A row that is equal on all ranks was reduced before the hook saw it. Rows of padding may hold anything."""
+        import torch
+
+        total = self._sum(shards)
+        if not total.numel() or total.numel() % rows:
+            return total
+        copies = torch.stack(shards).reshape(len(shards), rows, -1)
+        equal = (copies == copies[0]).all(0).all(-1, keepdim=True)
+        return copies[0].where(equal, total.reshape(rows, -1)).reshape(total.shape)
 
     def _sum(self, terms: Sequence[Tensor]) -> Tensor:
         """Rounded to the terms' widest type, as the engine's own sum is."""

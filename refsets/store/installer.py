@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,10 @@ from tapgate.refsets.store.writer import DATA_FILE
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # NFS without its lock daemon, some Lustre
+
+# What systems leave in a folder: the Finder's settings, macOS's attributes, and a file that is still open over NFS.
+_LITTER = re.compile(r"\.DS_Store|\._(manifest\.json|step-.*|\.DS_Store)|\.nfs[0-9a-f.]+")
 
 
 @contextmanager
@@ -34,7 +39,7 @@ def installing(
         _holds_set(place)
         _make_parents(place)
         staging = _beside(place, "staging")
-        with _locked(_beside(place, "lock"), lambda: notice(f"waiting for another run that installs {place}")):
+        with _locked(place, notice):
             _tidy(place, staging)
             _check(place, replace)
             staging.mkdir()
@@ -42,7 +47,8 @@ def installing(
                 yield staging
                 verify_set(staging)
                 _sync(staging)
-                _swap(staging, place, _check(place, replace))
+                _check(place, replace)
+                _swap(staging, place)
             except BaseException:
                 with suppress(OSError, TapSetError):
                     _tidy(place, staging)
@@ -53,12 +59,9 @@ def installing(
         raise TapSetError(f"cannot install a set at {place}: {error.strerror}{where}") from None
 
 
-def _check(place: Path, replace: bool) -> bool:
-    """Whether there is a set to replace."""
-    occupied = _holds_set(place)
-    if occupied and not replace:
+def _check(place: Path, replace: bool) -> None:
+    if _holds_set(place) and not replace:
         raise TapSetError(f"{place} already holds a set: replacing it takes --replace")
-    return occupied
 
 
 def _holds_set(place: Path) -> bool:
@@ -68,7 +71,7 @@ def _holds_set(place: Path) -> bool:
     if not place.is_dir():
         raise TapSetError(f"{place} is a file, and will not be replaced: name a folder")
     own = _own_files(place)
-    if others := sorted(set(os.listdir(place)) - own):
+    if others := sorted(set(os.listdir(place)) - own - _litter(place)):
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         raise TapSetError(f"{place} holds {others[0]!r}{more}, not a set's own files, and will not be replaced")
     if os.path.ismount(place):
@@ -99,6 +102,10 @@ def _own_files(folder: Path) -> set[str]:
     return own | (files & {manifest.NAME}) if own or listed is not None else own
 
 
+def _litter(folder: Path) -> set[str]:
+    return set(filter(_LITTER.fullmatch, os.listdir(folder)))
+
+
 def _beside(place: Path, job: str) -> Path:
     name = place.name
     if len(os.fsencode(name)) > 200:
@@ -116,16 +123,21 @@ def _make_parents(place: Path) -> None:
 
 
 @contextmanager
-def _locked(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
-    """Hold a lock that ends with the process, and leave no file behind."""
+def _locked(place: Path, notice: Callable[[str], None]) -> Iterator[None]:
+    """Hold a lock that ends with the process, and leave no file behind. NFS locks only a file that is open to write."""
+    path = _beside(place, "lock")
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                waiting()
+                notice(f"waiting for another run that installs {place}")
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                notice(f"this file system has no locks: start no other run that installs {place}")
             if _is_at(descriptor, path):  # else the last holder removed it while this run waited
                 try:
                     yield
@@ -140,19 +152,21 @@ def _locked(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
 def _is_at(descriptor: int, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):  # the second, where another NFS client removed it
+            raise
         return False
 
 
-def _swap(staging: Path, place: Path, occupied: bool) -> None:
+def _swap(staging: Path, place: Path) -> None:
     if place.exists():
         shutil.copymode(place, staging)
-    if not occupied:
+    if not place.exists() or not os.listdir(place):
         os.rename(staging, place)
     elif not _exchange(staging, place):
         # Two renames would leave a moment with no set. Data files are named by content, so the new ones can join the
         # old, and one rename of the manifest then turns the folder from the old set into the new.
-        new = set(os.listdir(staging))
+        new = set(os.listdir(staging)) - _litter(staging)
         stale = _own_files(place) - new
         for name in new - {manifest.NAME}:
             os.rename(staging / name, place / name)
@@ -188,6 +202,8 @@ def _tidy(place: Path, staging: Path) -> None:
     for name in sorted(_own_files(staging) - {manifest.NAME}):
         os.unlink(staging / name)
     (staging / manifest.NAME).unlink(missing_ok=True)  # last, as it says which files are the set's
+    for name in _litter(staging):
+        (staging / name).unlink(missing_ok=True)
     if others := os.listdir(staging):
         raise TapSetError(f"{staging} holds {others[0]!r}, which is not a set's own file: move it")
     os.rmdir(staging)
@@ -198,7 +214,7 @@ def _sync(folder: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
             raise
     finally:
         os.close(descriptor)

@@ -88,7 +88,7 @@ def _packed(item: Mapping[str, Any], saved: Callable[[], list[int]], cursor: Cur
                 f"its rows are negative, or past the limit of {limits.STEPS:,} steps and {limits.ROWS:,} rows"
             )
         if "padding" not in sequence:
-            if len(tokens := tokens or tuple(saved()[row : row + rows])) != rows or not rows:
+            if not rows or len(tokens := tokens or tuple(saved()[row : row + rows])) != rows:
                 raise TapSetError(f"sequence {len(steps)} needs its 'tokens', or 'rows' that the file has tokens for")
             offsets.append(row)
             steps.append(_step({**item, "slot": len(steps), **sequence}, tokens, cursor))

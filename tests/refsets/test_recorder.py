@@ -1,9 +1,13 @@
+import json
+
 import pytest
 import torch
 
-from tapgate.refsets import Recorder
+from tapgate.gates.compare import compare
+from tapgate.refsets import Recorder, defaults
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.source import DeclaredPrecision
+from tapgate.refsets.source import DeclaredPrecision, precision_of_op
+from tapgate.refsets.steps import Cursor, Step
 from tapgate.refsets.store.reader import open_set
 
 
@@ -73,3 +77,83 @@ def test_saving_never_takes_the_place_of_other_files(tmp_path):
     with pytest.raises(TapSetError, match="notes"):
         recorder.save(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
+
+
+def test_each_step_is_followed_a_fixed_number_of_times(monkeypatch):
+    taken, take = [], Cursor.take
+    monkeypatch.setattr(Cursor, "take", lambda self, step: (taken.append(step), take(self, step)))
+    recorder = Recorder()
+    for _ in range(500):
+        with recorder.step([1, 2]):
+            pass
+        recorder.keep(1)
+    assert recorder.steps[-1].start == 499
+    assert len(taken) <= 2 * 500
+
+
+def test_steps_given_to_add_are_followed_too():
+    recorder = Recorder()
+    recorder.add(Step("trunk", 0, (1, 2), (0, 1), 2), {})
+    with recorder.step([3]):
+        pass
+    assert recorder.steps[1].start == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_narrow_tap_of_an_f32_engine_keeps_its_type_and_its_allowance(tmp_path, dtype):
+    reference, recorder = open_set(defaults.REFSET), Recorder(precision="f32")
+    with recorder.step(reference.steps[0].tokens):
+        recorder.tap("attn_norm-0", reference.read(0, "attn_norm-0").to(dtype))
+        for name in ("model.input_embed", "beta-0"):
+            recorder.tap(name, reference.read(0, name))
+    recorder.save(tmp_path / "taps")
+    assert open_set(tmp_path / "taps").read(0, "attn_norm-0").dtype == dtype
+    assert compare(tmp_path / "taps", defaults.MODEL, blind_spots=False).passed
+
+
+def test_equal_narrow_states_are_stored_once(tmp_path):
+    recorder, state = Recorder(), torch.arange(8.0).bfloat16()
+    for name in ("new_state-0", "state_predelta-0"):
+        with recorder.step([1]):
+            recorder.tap(name, state)
+    recorder.save(tmp_path / "taps")
+    assert len(list(tmp_path.glob("taps/*.safetensors"))) == 1
+    assert torch.equal(open_set(tmp_path / "taps").read(1, "state_predelta-0"), state)
+
+
+@pytest.mark.parametrize(
+    ("declared", "resumed", "version"),
+    [
+        ({"kv": "q8_0"}, {}, 1),
+        ({"kv": "fp8"}, {}, 2),
+        ({"kv": "q4_0"}, {}, 2),
+        ({"accumulation": "f16"}, {}, 2),
+        ({"ops": {"z": "f16", "*": "bf16"}}, {}, 2),
+        ({}, {"slot": 1, "start": 1, "prefix_from": 0}, 2),
+    ],
+)
+def test_only_a_set_that_needs_version_2_is_written_as_that(tmp_path, declared, resumed, version):
+    recorder = Recorder("f32", **declared)
+    for options in ({}, resumed):
+        with recorder.step([1, 2], **options):
+            recorder.tap("z-0", torch.ones(2, 1))
+    recorder.save(tmp_path / "taps")
+    saved, document = open_set(tmp_path / "taps"), json.loads((tmp_path / "taps/manifest.json").read_text())
+    assert (saved.info, saved.steps, document["version"]) == (recorder.info, recorder.steps, version)
+    assert saved.identity == document["digest"]
+    if version == 1:
+        assert set(document["precision"]) == {"activations", "state", "kv"}
+        assert "prefix_from" not in document["steps"][1]
+
+
+def test_an_ops_precision_is_that_of_the_first_pattern_to_match():
+    ops = Recorder(ops=["z-1=f32", "z=f16", "ffn_*=bf16"]).info.precision.ops
+    assert [precision_of_op(ops, name) for name in ("z-1", "z-10", "ffn_up-0", "beta-0")] == [
+        "f32",
+        "f16",
+        "bf16",
+        None,
+    ]
+    for wrong, cause in {"z": "PATTERN=TYPE", "z=half": "not one of"}.items():
+        with pytest.raises(TapSetError, match=cause):
+            Recorder(ops=[wrong])

@@ -115,6 +115,30 @@ def test_an_empty_folder_takes_a_set_and_keeps_its_mode(tmp_path):
     assert (tmp_path / "set").stat().st_mode & 0o777 == 0o750
 
 
+@pytest.mark.parametrize("existing", [False, True])
+def test_what_macos_and_nfs_leave_in_a_folder_is_no_obstacle(tmp_path, swap, existing):
+    place = tmp_path / "set"
+    install(place, "old") if existing else place.mkdir()
+    for name in (".DS_Store", "._manifest.json", ".nfs000000000001a2b300000004"):
+        (place / name).write_bytes(b"\0")
+    install(place, "new", replace=existing)
+    assert (model_at(place), os.listdir(tmp_path)) == ("new", ["set"])
+
+
+def test_a_system_without_renameat2_or_locks_still_installs(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    install(tmp_path / "set", "old")
+    monkeypatch.setattr(installer.ctypes, "CDLL", lambda *_, **__: object())
+    monkeypatch.setattr(installer.fcntl, "flock", no_locks)
+    notices = []
+    with installing(tmp_path / "set", True, notices.append) as staging:
+        fill(staging, "new")
+    assert_only_a_set(tmp_path / "set", "new")
+    assert "has no locks" in notices[0]
+
+
 def refused(root, destination, replace, cause):
     before = tree(root)
     with pytest.raises(TapSetError, match=cause), installing(destination, replace):

@@ -23,6 +23,8 @@ def save(path, arrays):
     """The suffix chooses the container; with none it is a folder of .npy."""
     if path.suffix == ".safetensors":
         save_file({name: array.clone() for name, array in arrays.items()}, path)
+    elif path.suffix == ".pt":
+        torch.save(arrays, path)
     elif path.suffix == ".npz":
         np.savez_compressed(path, **{name: np.asarray(array) for name, array in arrays.items()})
     else:
@@ -39,7 +41,7 @@ def mapped(name, tap, names, rows=3):
     return apply_map(recorder, SPEC, names).read(0, name)
 
 
-@pytest.mark.parametrize("container", ["t.safetensors", "t.npz", "t"])
+@pytest.mark.parametrize("container", ["t.safetensors", "t.npz", "t.pt", "t"])
 def test_one_pass_gives_a_trunk_step_and_the_draft_forward(tmp_path, container):
     arrays = {"tokens": TOKENS[None], "l_out-0": X, "odd": X, "mtp_enorm-2": X + 1, "ffn_up-2": X, "draft.h_nextn": X}
     taps = open_taps(save(tmp_path / container, arrays), SPEC)
@@ -97,7 +99,7 @@ def test_bad_tokens_are_refused(tmp_path, arrays, cause):
         open_taps(save(tmp_path / "t.npz", arrays), SPEC)
 
 
-@pytest.mark.parametrize("container", ["t.safetensors", "t.npz", "t/l_out-0.npy"])
+@pytest.mark.parametrize("container", ["t.safetensors", "t.npz", "t.pt", "t/l_out-0.npy"])
 @pytest.mark.parametrize("share", [0, 0.3, 0.95])
 def test_a_truncated_file_is_refused(tmp_path, container, share):
     path = save(tmp_path / container.split("/")[0], {"tokens": TOKENS, "l_out-0": X})
@@ -148,6 +150,14 @@ def test_a_small_manifest_fills_in_positions_and_kept_rows(tmp_path, encoding):
         ({"tokens": [1], "file": "../t.npz"}, "outside its folder"),
         ({"tokens": [1], "file": "x" * 300}, "is missing"),
         ({}, "no 'tokens'"),
+        ({"tokens": [1], "start": 2, "prefix_from": 3}, "takes 2 rows from slot 3, which has kept 0"),
+        ({"tokens": [1], "prefix_from": 3}, "past position 0"),
+        ({"tokens": [1], "file": "\ud800.npz"}, "lone surrogate"),
+        ({"sequences": []}, "lists none"),
+        ({"sequences": [{"slot": 1}]}, "needs its 'tokens'"),
+        ({"sequences": [{"tokens": [1], "rows": 2}]}, "needs its 'tokens'"),
+        ({"sequences": [{"tokens": [1]}, {"padding": -1}]}, "negative"),
+        ({"sequences": [{"tokens": [1]}], "keep": 1}, "unknown key 'keep'"),
     ],
 )
 def test_a_mistake_in_a_manifest_is_named(tmp_path, step, cause):
@@ -180,6 +190,14 @@ def test_a_name_map_renames_and_drops(tmp_path):
         ({"value_head": "grouped"}, "did you mean 'value_heads'"),
         ({"state": "k,v"}, "not one of vk, kv"),
         ({"names": {"a": 3}}, "must be a string"),
+        ({"a": {"tap": "z-0", "scael": 2}}, "did you mean 'scale'"),
+        ({"a": {"tap": "z-0", "scale": 0}}, "other than zero"),
+        ({"a": {"tap": "z-0", "add": "c"}}, "no such array"),
+        ({"a": {"tap": "z-0", "split": ["z-0", "beta-0"]}}, "either 'tap', or 'split'"),
+        ({"a": {"split": ["z-0", "beta-0"], "scale": 2}}, "not to a 'split'"),
+        ({"a": {"tap": "z-0", "shards": "cat"}}, "not sum or join"),
+        ({"preset": "trt"}, "not one of vllm, sglang"),
+        ("trt", r"no such preset \(vllm, sglang\)"),
     ],
 )
 def test_a_mistake_in_a_name_map_is_named(tmp_path, names, cause):
