@@ -23,7 +23,7 @@ _NEED_A_CHECKPOINT = (config.NAME, "every_tensor_is_accounted_for", _FLOATS, _QU
 def run(request: Request) -> GateResult:
     if request.checkpoint is None:
         result = GateResult("weights", [Clause.not_run(name, "needs --checkpoint DIR") for name in _NEED_A_CHECKPOINT])
-        proven = set()
+        proven: set[str] = set()
     else:
         result, proven = _against_checkpoint(request, request.checkpoint)
     result.clauses += [values_are_finite(request, proven), states_never_grow(request)]

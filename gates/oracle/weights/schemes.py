@@ -42,7 +42,7 @@ class SavedMatrix:
         """Some of a part, as float32 or as the integers that it holds. A vector is one row."""
         entry = self.weight.parts[part]
         bits = np.atleast_2d(entry.bits() if self.place is None else entry.bits()[self.place])
-        tensor = torch.from_numpy(np.require(bits[rows][:, columns], requirements="CAW")).to(self.device)
+        tensor = torch.from_numpy(np.require(bits[rows][:, columns], requirements=["C", "A", "W"])).to(self.device)
         return tensor.view(_FLOATS[entry.dtype]).float() if entry.dtype in _FLOATS else tensor
 
     def by_column(self, by_group: Tensor) -> Tensor:

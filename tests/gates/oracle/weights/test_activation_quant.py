@@ -10,15 +10,18 @@ import torch
 from checkpoints import DENSE_CONFIG, MOE_CONFIG, random_checkpoint, save
 
 from tapgate.gates.compare import compare
+from tapgate.gates.oracle.arithmetic.rounded import Rounding
 from tapgate.gates.oracle.error import matmul
 from tapgate.gates.oracle.error.estimate import Estimate, band
 from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.forward import Oracle, Variant
 from tapgate.gates.oracle.weights import Weights
 from tapgate.gates.oracle.weights.checkpoint import read_saved
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.files.hf.activation_quant import parse
 from tapgate.refsets.source import MemoryTaps
+from tapgate.refsets.steps import Step
 from tapgate.tools.adapters import hooked
 
 BF16, F32 = Precision("bf16"), Precision()
@@ -70,14 +73,13 @@ def taps_of(network, folder):
         ("NVFP4", torch.bfloat16, "fp4,unfused"),
     ],
 )
-def test_right_engine_passes_and_a_small_fault_does_not(engine, preset, dtype, found):
+def test_right_engine_passes_and_a_fault_of_one_percent_does_not(engine, preset, dtype, found):
     network, folder = engine(preset, dtype)
     result = compare(taps_of(network, folder), folder, blind_spots=False)
     assert result.passed, result.first_failure
     assert f"judged with --activation-quant {found}" in "\n".join(result.notices)
 
-    gain = 1.01 if dtype == torch.float32 else 1.05
-    with network.model.layers[1].self_attn.o_proj.register_forward_hook(lambda module, inputs, out: out * gain):
+    with network.model.layers[1].self_attn.o_proj.register_forward_hook(lambda module, inputs, out: out * 1.01):
         faulty = taps_of(network, folder)
     assert compare(faulty, folder, blind_spots=False).first_failure.tap == "attn_output-1"
 
@@ -90,12 +92,23 @@ def test_an_engine_that_keeps_16_bit_activations_is_told_apart(engine):
     network.apply(disable_quantization)
     plain = taps_of(network, folder)
     network.apply(enable_quantization)
-    for taps, right in ((plain, "none"), (quantized, "fp8")):
+    for taps, right, wrong in ((plain, "none", "fp8"), (quantized, "fp8", "none")):
         sparse = MemoryTaps(taps.info)
         sparse.add(taps.steps[0], {name: taps.read(0, name) for name in ("l_out-0", "l_out-1")})
         for source in (taps, sparse):
             result = compare(source, folder, blind_spots=False)
             assert result.passed and f"--activation-quant {right}" in "\n".join(result.notices)
+        assert not compare(taps, folder, activation_quant=wrong, blind_spots=False).passed
+
+
+@pytest.mark.parametrize(("preset", "words"), [("FP8_BLOCK", "fp8,ue8m0"), ("NVFP4", "fp4,max-scale")])
+def test_the_quantizer_of_routed_experts_is_found(tmp_path, preset, words):
+    write.compressed_tensors(write.separate_experts(random_checkpoint()), tmp_path, MOE_CONFIG, preset)
+    oracle = Oracle(replace(open_model(tmp_path), activation_quant=parse(words)))
+    step = Step("trunk", 0, tuple(TOKENS[:32]), tuple(range(32)), 32)
+    taps = oracle.run([step], variant=Variant(Rounding(Precision("bf16", kv="bf16"))))
+    result = compare(taps, tmp_path, precision="bf16", blind_spots=False)
+    assert result.passed and f"judged with --activation-quant {words}, which" in "\n".join(result.notices)
 
 
 def quantized_in_f32(x, size, powers_of_two=False):
