@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tapgate.gates.server.target import Target
+from tapgate.gates.server.target import ServerTarget
 from tapgate.model.device import Device
 from tapgate.model.file import ModelFile
 
@@ -29,5 +29,5 @@ class Request:
     n_cpu_moe: int | None = None
     seed: int = 0
     progress: Callable[[str], None] = _silent
-    server: Target | None = None
+    server: ServerTarget | None = None
     awkward: Path | None = None  # a generated model with awkward sizes, which the taps and mutants gates also run

@@ -1,16 +1,18 @@
 """`tapgate gate server`: ask the server first, run the oracle once on all that it said, and then judge."""
 
+from collections.abc import Iterator
+
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.request import Request
 from tapgate.gates.server.apis import connect
 from tapgate.gates.server.apis.base import Api
 from tapgate.gates.server.clauses import consistency, draft_on, draft_right, model, sampling, tokenizer
 from tapgate.gates.server.clauses.rows import RowJudge, rows_of
-from tapgate.gates.server.completion import Completion, Query
 from tapgate.gates.server.noise import Noise
+from tapgate.gates.server.predictions import Predictions, Predictor
 from tapgate.gates.server.prompts import Prompts
-from tapgate.gates.server.reference import Referee, Reference
-from tapgate.gates.server.target import Target
+from tapgate.gates.server.queries import Query, ServerCompletion
+from tapgate.gates.server.target import ServerTarget
 from tapgate.gates.server.transcript import Transcript, record, without_the_draft
 from tapgate.gates.verdict import Clause, GateResult
 from tapgate.model.errors import BadInput
@@ -30,7 +32,9 @@ def run(request: Request) -> GateResult:
     api = connect(target.url, target, request.model, probe)
     plain = connect(target.plain_url, target, request.model, probe) if target.plain_url else None
     precision = _precision(target, api, request)
-    result = GateResult("server", [], [f"{api.name} at {api.connection.url}, taken to have {precision}"])
+    result = GateResult("server", [])
+    assumed = f"{precision} and prefill chunks of {target.prefill_chunk}"
+    result.notices.append(f"{api.name} at {api.connection.url}, taken to have {assumed}")
 
     request.progress(f"server: asking {api.name}")
     parallel = request.parallel or CONCURRENT
@@ -49,22 +53,30 @@ def run(request: Request) -> GateResult:
     request.progress("server: running the oracle on its tokens")
     _judge(request, api, transcript, precision, result)
     result.clauses.append(ids)
-    if any(each.cached is None for each in transcript.cached.completions):
-        result.notices.append("the server does not report cache hits, so its cached prefixes may have been cold")
-    if api.lost:
-        result.notices.append(f"{len(api.lost)} texts were not judged: the server fails on output that is not UTF-8")
+    result.notices += _caveats(api, transcript)
     requests = sum(len(each.connection.sent) for each in (api, plain) if each)
     result.data |= {"url": api.connection.url, "api": api.name, "precision": str(precision), "requests": requests}
     return result
 
 
-def _precision(target: Target, api: Api, request: Request) -> Precision:
+def _precision(target: ServerTarget, api: Api, request: Request) -> Precision:
     activations = target.precision or ("ggml" if api.runs_gguf and not request.model.is_checkpoint else "bf16")
     kv = target.kv_precision or ("bf16" if activations == "bf16" else "f16")
     return Precision(activations, target.state_precision or "f32", kv)
 
 
-def _counted(transcript: Transcript) -> list[Completion]:
+def _caveats(api: Api, transcript: Transcript) -> Iterator[str]:
+    if any(each.cached is None for each in transcript.cached.completions):
+        yield "the server does not report cache hits, so its cached prefixes may have been cold"
+    if api.guesses_tokens:
+        yield "the server gives neither ids nor logprobs, so its tokens were found by tokenizing its text"
+    if api.lost:
+        yield f"{len(api.lost)} texts were not judged: the server fails on output that is not UTF-8"
+    if draft_on.least_depth(transcript.texts) and not draft_on.least_depth(transcript.sampled):
+        yield "the server reports no drafts for the sampled texts, so its sampling was judged without the draft"
+
+
+def _counted(transcript: Transcript) -> list[ServerCompletion]:
     """The greedy texts that have counts. One that ends early may do so within a chain, which spoils them."""
     longest = max(len(text.tokens) for text in transcript.texts)
     return [text for text in transcript.texts if text.drafts and len(text.tokens) == longest]
@@ -90,32 +102,32 @@ def _judge(request: Request, api: Api, transcript: Transcript, precision: Precis
     no_draft = _why_no_draft(request, api, texts)
     depth = min(draft_on.depth_in_use(texts, request.depth), DEEPEST)
     drafted = [] if no_draft else [(text, depth) for text in texts] + [(text, 1) for text in transcript.sampled]
-    referee, reference = _run_oracle(request, api, transcript, drafted, precision)
-    noise = Noise(reference, has_experts=bool(request.model.spec.experts))
+    predictor, predictions = _run_oracle(request, api, transcript, drafted, precision)
+    noise = Noise(predictions, has_experts=bool(request.model.spec.experts), guessed_tokens=api.guesses_tokens)
     judge = RowJudge(noise)
 
-    clauses = model.model_is_right(rows_of(transcript.baseline), reference, judge)
+    clauses = model.model_is_right(rows_of(transcript.baseline), predictions, judge)
     right = GateResult("model", clauses).passed
     if any(clause.failure for clause in clauses):
         request.progress("server: trying known faults")
-        clauses = model.with_known_faults(clauses, rows_of(transcript.baseline), reference, noise, referee)
+        clauses = model.with_known_faults(clauses, rows_of(transcript.baseline), predictions, noise, predictor)
     elif not right:
         result.error = "the server's answers were too few, or its precision too coarse, to judge its model"
 
     if no_draft or not right:
         clauses.append(Clause.not_run(draft_right.ACCEPTED, no_draft or RESTS_ON_THE_MODEL))
     else:
-        clause, result.data["drafts"] = draft_right.accepted_drafts_match_the_oracle(texts, reference, depth)
+        clause, result.data["drafts"] = draft_right.accepted_drafts_match_the_oracle(texts, predictions, depth)
         clauses.append(clause)
     if no_draft:
         clauses.append(Clause.not_run(consistency.REJECTED, no_draft))
     else:
-        rejected = draft_right.replay(texts, reference.proposals, depth).rejected
-        clauses.append(consistency.tokens_after_a_rejection_are_right(transcript, rejected, reference, judge))
-    clauses += consistency.repeats_agree(transcript, reference, judge, right)
+        rejected = draft_right.replay(texts, predictions.proposals, depth).rejected
+        clauses.append(consistency.tokens_after_a_rejection_are_right(transcript, rejected, predictions, judge))
+    clauses += consistency.repeats_agree(transcript, predictions, judge, right)
     if right:
         rows = rows_of(transcript.sampled)
-        clause, result.data["sampling"] = sampling.sampled_tokens_follow_the_distribution(rows, reference, noise)
+        clause, result.data["sampling"] = sampling.sampled_tokens_follow_the_distribution(rows, predictions, noise)
         clauses.append(clause)
     else:
         clauses.append(Clause.not_run(sampling.SAMPLING, RESTS_ON_THE_MODEL))
@@ -123,7 +135,7 @@ def _judge(request: Request, api: Api, transcript: Transcript, precision: Precis
     result.data |= {"imitated_median_error": noise.logprobs.typical, "rows": judge.figures}
 
 
-def _why_no_draft(request: Request, api: Api, texts: list[Completion]) -> str | None:
+def _why_no_draft(request: Request, api: Api, texts: list[ServerCompletion]) -> str | None:
     """Why the oracle cannot follow the server's draft through these texts."""
     if request.depth == 0:
         return "--mtp 0 asks for no draft"
@@ -139,11 +151,15 @@ def _why_no_draft(request: Request, api: Api, texts: list[Completion]) -> str | 
 
 
 def _run_oracle(
-    request: Request, api: Api, transcript: Transcript, drafted: list[tuple[Completion, int]], precision: Precision
-) -> tuple[Referee, Reference]:
-    def on(device: str) -> tuple[Referee, Reference]:
-        referee = Referee(request.model, device, api.pairing)
-        return referee, referee.reference(transcript.completions, drafted, precision)
+    request: Request,
+    api: Api,
+    transcript: Transcript,
+    drafted: list[tuple[ServerCompletion, int]],
+    precision: Precision,
+) -> tuple[Predictor, Predictions]:
+    def on(device: str) -> tuple[Predictor, Predictions]:
+        predictor = Predictor(request.model, device, api.pairing)
+        return predictor, predictor.predict(transcript.completions, drafted, precision)
 
     try:
         return on(request.device.name)

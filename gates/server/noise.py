@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from tapgate.gates import pins
-from tapgate.gates.server.completion import TOP, Logprobs, Row, Tokens
-from tapgate.gates.server.reference import CANDIDATES, Reference
+from tapgate.gates.server.predictions import CANDIDATES, Predictions
+from tapgate.gates.server.queries import TOP, Logprobs, Row, Tokens
 
 Reals = NDArray[np.float64]
 
@@ -103,7 +103,7 @@ def _rows_allowed(rows: int, rank: int, samples: int) -> int:
 class Bands:
     """For one kind of error."""
 
-    def __init__(self, kind: str, imitated: Reals, floor: float, tail_floor: float) -> None:
+    def __init__(self, kind: str, imitated: Reals, floor: float, tail_floor: float, one_row_fails: bool = True) -> None:
         self.kind, self._samples = kind, len(imitated)
         ranked = np.sort(imitated)[::-1]
         self.typical = float(np.median(imitated))
@@ -113,12 +113,13 @@ class Bands:
             least = floor if share == SHARES_ABOVE[0] else max(floor, tail_floor)
             self._by_rank[rank] = max(pins.SERVER_NOISE_FACTOR * float(ranked[rank - 1]), least)
         self.narrowest = min(self._by_rank.values())
-        self._gross = max(pins.SERVER_GROSS_ERROR, 2 * max(self._by_rank.values()))
+        gross = max(pins.SERVER_GROSS_ERROR, 2 * max(self._by_rank.values()))
+        self._gross = [(gross, 0)] if one_row_fails else []
 
     def _limits(self, rows: int) -> list[tuple[float, int]]:
         """Each band that this many rows could fail, with the rows that it allows."""
         limits = [(band, _rows_allowed(rows, rank, self._samples)) for rank, band in self._by_rank.items()]
-        return [(band, allowed) for band, allowed in [*limits, (self._gross, 0)] if allowed < rows]
+        return [(band, allowed) for band, allowed in limits + self._gross if allowed < rows]
 
     def excesses(self, errors: Reals) -> list[Excess]:
         ranked = np.sort(errors)[::-1]
@@ -136,13 +137,15 @@ class Bands:
 
 
 class Noise:
-    def __init__(self, reference: Reference, has_experts: bool) -> None:
-        self._exact = reference.exact
-        imitated = Errors.of(map(_as_a_server, reference.imitated.items()), reference.exact)
+    def __init__(self, predictions: Predictions, has_experts: bool, guessed_tokens: bool = False) -> None:
+        """A token that is guessed from text can be the wrong one, so then no single row fails a server."""
+        self._exact = predictions.exact
+        imitated = Errors.of(map(_as_a_server, predictions.imitated.items()), predictions.exact)
         tail_floor = pins.SERVER_ROUTING_FLOOR if has_experts else 0.0
         self.logprobs = Bands("logprob error", sizes(imitated.logprobs), pins.SERVER_FLOOR, tail_floor)
         # Most margins are 0, and the rest are near-ties: the difference of two logprobs' errors.
-        self.margins = Bands("margin", sizes(imitated.margins), 2 * self.logprobs.narrowest, tail_floor)
+        floor = 2 * self.logprobs.narrowest
+        self.margins = Bands("margin", sizes(imitated.margins), floor, tail_floor, one_row_fails=not guessed_tokens)
 
     def worst(self, errors: Errors) -> Excess | None:
         """None if there are no rows."""

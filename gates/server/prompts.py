@@ -6,7 +6,7 @@ import inspect
 import random
 import textwrap
 
-from tapgate.gates.server.completion import Tokens
+from tapgate.gates.server.queries import Tokens
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.text.tokenizer import Tokenizer

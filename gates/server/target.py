@@ -7,7 +7,7 @@ KEY_VARIABLE = "TAPGATE_API_KEY"
 
 
 @dataclass(frozen=True)
-class Target:
+class ServerTarget:
     """`None` leaves a choice to the gate, which goes by the kind of server that it finds."""
 
     url: str

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from tapgate.gates.server.apis.base import Api
-from tapgate.gates.server.completion import Completion, Query
 from tapgate.gates.server.connection import Refused
 from tapgate.gates.server.prompts import Prompts
+from tapgate.gates.server.queries import Query, ServerCompletion
 from tapgate.model.errors import BadInput
 from tapgate.model.generate.sampling_params import Sampling
 
@@ -31,16 +31,16 @@ LEAST_CONTEXT = 128
 class Repeats:
     """Greedy texts asked for again under another condition, or the reason why that could not be done."""
 
-    completions: Sequence[Completion] = ()
+    completions: Sequence[ServerCompletion] = ()
     skipped: str | None = None
 
 
 @dataclass
 class Transcript:
-    texts: list[Completion]  # greedy, cold and one at a time
-    first_tokens: list[Completion]
-    sampled: list[Completion]
-    long: list[Completion] = field(default_factory=list)  # as `texts`; none if the context is too short
+    texts: list[ServerCompletion]  # greedy, cold and one at a time
+    first_tokens: list[ServerCompletion]
+    sampled: list[ServerCompletion]
+    long: list[ServerCompletion] = field(default_factory=list)  # as `texts`; none if the context is too short
     cached: Repeats = Repeats()
     concurrent: Repeats = Repeats()
     reused: Repeats = Repeats()
@@ -48,11 +48,11 @@ class Transcript:
     plain: Repeats = Repeats(skipped="give --plain-url, a second server with the draft off")
 
     @property
-    def baseline(self) -> list[Completion]:
+    def baseline(self) -> list[ServerCompletion]:
         return [*self.texts, *self.first_tokens, *self.long]
 
     @property
-    def completions(self) -> list[Completion]:
+    def completions(self) -> list[ServerCompletion]:
         repeats = (self.cached, self.concurrent, self.reused, self.chunked, self.plain)
         return [*self.baseline, *self.sampled, *(each for kind in repeats for each in kind.completions)]
 
@@ -77,19 +77,19 @@ def record(api: Api, prompts: Prompts, *, rounds: int, chunk: int, parallel: int
     return transcript
 
 
-def without_the_draft(plain: Api, texts: Sequence[Completion]) -> Repeats:
+def without_the_draft(plain: Api, texts: Sequence[ServerCompletion]) -> Repeats:
     completions = [plain.complete(Query(text.prompt, TEXT_TOKENS)) for text in texts]
     if any(each.drafts and each.drafts.proposed for each in completions):
         raise BadInput(f"--plain-url must have the draft off, but {plain.connection.url} drafts")
     return Repeats(completions)
 
 
-def _sampled(api: Api, prompts: Prompts, seed: int) -> Completion:
+def _sampled(api: Api, prompts: Prompts, seed: int) -> ServerCompletion:
     sampling = replace(SAMPLED, seed=seed)
     return api.complete(Query(prompts.take(SAMPLED_PROMPT), SAMPLED_TOKENS, sampling, seeded=True, logprobs=False))
 
 
-def _add_long_prompts(api: Api, prompts: Prompts, chunk: int, transcript: Transcript) -> list[Completion]:
+def _add_long_prompts(api: Api, prompts: Prompts, chunk: int, transcript: Transcript) -> list[ServerCompletion]:
     """Cross the end of a prefill chunk by decoding, and then within a prompt. Returns the first text's continuation.
 
     That comes from the cache even in a server that caches only in large blocks.
@@ -112,13 +112,13 @@ def _add_long_prompts(api: Api, prompts: Prompts, chunk: int, transcript: Transc
     return [resumed]
 
 
-def _in_a_reused_slot(api: Api, texts: Sequence[Completion]) -> Repeats:
+def _in_a_reused_slot(api: Api, texts: Sequence[ServerCompletion]) -> Repeats:
     """Longest first, so that each finds more rows in the slot than it writes, and other ones than the first time."""
     prompts = sorted((text.prompt for text in texts), key=len, reverse=True)
     return Repeats([api.complete(Query(prompt, REPEAT_TOKENS, slot=0)) for prompt in prompts])
 
 
-def _from_the_cache(api: Api, texts: Sequence[Completion], resumed: list[Completion]) -> Repeats:
+def _from_the_cache(api: Api, texts: Sequence[ServerCompletion], resumed: list[ServerCompletion]) -> Repeats:
     """A recurrent state can only be extended, so each prompt holds all of the request before it, as in a chat."""
     completions = list(resumed)
     for text in texts:
@@ -131,7 +131,7 @@ def _from_the_cache(api: Api, texts: Sequence[Completion], resumed: list[Complet
     return Repeats(hits) if hits else Repeats(skipped=f"no request hit the prefix cache: {api.how_to_cache}")
 
 
-def _at_once(api: Api, texts: Sequence[Completion], parallel: int) -> Repeats:
+def _at_once(api: Api, texts: Sequence[ServerCompletion], parallel: int) -> Repeats:
     if api.slots == 1:
         return Repeats(skipped="the server has one slot: start it with -np 2 or more")
     if parallel == 1:

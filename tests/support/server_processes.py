@@ -13,7 +13,7 @@ import httpx2
 
 from tapgate.gates.request import Request
 from tapgate.gates.server import gate
-from tapgate.gates.server.target import Target
+from tapgate.gates.server.target import ServerTarget
 from tapgate.model.device import Device
 
 LOOPBACK = "127.0.0.1"
@@ -72,7 +72,7 @@ def _healthy(url):
 
 def run_gate(url, model, depth=None, seed=0, **target):
     target = {"prefill_chunk": CHUNK} | target
-    return gate.run(Request(model, Device("cpu", "CPU"), depth=depth, seed=seed, server=Target(url, **target)))
+    return gate.run(Request(model, Device("cpu", "CPU"), depth=depth, seed=seed, server=ServerTarget(url, **target)))
 
 
 def failed(result):

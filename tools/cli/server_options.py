@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from tapgate.gates.server.target import APIS, KEY_VARIABLE, Target
+from tapgate.gates.server.target import APIS, KEY_VARIABLE, ServerTarget
 from tapgate.model.errors import BadInput
 from tapgate.refsets.source import KV_PRECISIONS, STATE_PRECISIONS
 from tapgate.refsets.steps import ACTIVATION_PRECISIONS
 from tapgate.tools.cli.options import Command
 
-# Each is a field of `Target`: its type, the name of its value, and its help.
+# Each is a field of `ServerTarget`: its type, the name of its value, and its help.
 _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "url": (str, "URL", f"the running server. Its API key is read from {KEY_VARIABLE}."),
     "plain_url": (str, "URL", "a second one with the draft off, to compare tokens and speed."),
@@ -28,13 +28,13 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "prefill_chunk": (
         click.IntRange(32, 16384),
         "N",
-        f"prompt tokens that it computes at once.  [default: {Target.prefill_chunk}]",
+        f"prompt tokens that it computes at once.  [default: {ServerTarget.prefill_chunk}]",
     ),
     "rounds": (click.IntRange(1, 16), "N", "send N times the prompts, for a sharper gate.  [default: 1]"),
     "request_timeout": (
         click.IntRange(1, 86400),
         "S",
-        f"give up on a request after S seconds.  [default: {Target.request_timeout}]",
+        f"give up on a request after S seconds.  [default: {ServerTarget.request_timeout}]",
     ),
 }
 
@@ -43,7 +43,7 @@ def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def _target(gates: tuple[str, ...], given: dict[str, Any]) -> Target | None:
+def _target(gates: tuple[str, ...], given: dict[str, Any]) -> ServerTarget | None:
     if "server" not in gates:
         if given:
             raise BadInput(f"{_flag(next(iter(given)))} is for the server gate: tapgate gate server --url URL")
@@ -52,11 +52,11 @@ def _target(gates: tuple[str, ...], given: dict[str, Any]) -> Target | None:
         raise BadInput("the server gate needs a server: tapgate gate server --url URL -m MODEL")
     if set(gates) != {"server"}:
         raise BadInput("the server gate runs alone, because the others run tapgate's own engine")
-    return Target(**given, key=os.environ.get(KEY_VARIABLE, "").strip() or None)
+    return ServerTarget(**given, key=os.environ.get(KEY_VARIABLE, "").strip() or None)
 
 
 def server_options(command: Command) -> Command:
-    """For a command that takes `gates`: gives `server: Target | None`."""
+    """For a command that takes `gates`: gives `server: ServerTarget | None`."""
 
     @functools.wraps(command)
     def with_server(*args: Any, **kwargs: Any) -> Any:

@@ -3,25 +3,25 @@
 from typing import Any
 
 from tapgate.gates.server.apis.base import Api
-from tapgate.gates.server.apis.llama_cpp import LlamaCpp
+from tapgate.gates.server.apis.llama_cpp import LlamaServer
 from tapgate.gates.server.apis.openai import MlxLm, NoLogprobs, OpenAi, TextPrompts
 from tapgate.gates.server.apis.sglang import Sglang
 from tapgate.gates.server.apis.vllm import Vllm
-from tapgate.gates.server.completion import Query, Tokens
 from tapgate.gates.server.connection import Connection, WrongAnswer
-from tapgate.gates.server.target import Target
+from tapgate.gates.server.queries import Query, Tokens
+from tapgate.gates.server.target import ServerTarget
 from tapgate.model.file import ModelFile
 
 _BY_OWNER: dict[str, type[Api]] = {"vllm": Vllm, "sglang": Sglang}
 
 
-def connect(url: str, target: Target, model: ModelFile, prompt: Tokens) -> Api:
+def connect(url: str, target: ServerTarget, model: ModelFile, prompt: Tokens) -> Api:
     """The API at `url`. Where a server does not say what it takes, `prompt` is sent to find out."""
     connection = Connection(url, target.key, target.request_timeout)
     if target.api in (None, "llama.cpp"):
         props = _optional(connection, "/props")
         if target.api or "default_generation_settings" in props:
-            llama = LlamaCpp(connection, model, target.served_model)
+            llama = LlamaServer(connection, model, target.served_model)
             llama.read_props(props)
             return llama
     listed = _listed_models(connection)

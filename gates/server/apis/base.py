@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from tapgate.gates.server.completion import TOP, Completion, Logprobs, Query
 from tapgate.gates.server.connection import Connection, WrongAnswer
+from tapgate.gates.server.queries import TOP, Logprobs, Query, ServerCompletion
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.text.tokenizer import Tokenizer
@@ -24,6 +24,7 @@ class Api(ABC):
     runs_gguf = True  # given a GGUF file, it is taken to round as ggml does
     context: int | None = None  # positions for one request
     slots: int | None = None
+    guesses_tokens = False  # it gives only text, so its tokens are taken to be those that the tokenizer gives
     other_draft: str | None = None  # what it drafts with, if that is known not to be the MTP layer
 
     # What would enable a clause that the server gives no data for.
@@ -39,12 +40,12 @@ class Api(ABC):
         self._model_field = {"model": served_model} if served_model else {}
 
     @abstractmethod
-    def _complete(self, query: Query) -> Completion: ...
+    def _complete(self, query: Query) -> ServerCompletion: ...
 
     def _tokenize_body(self, text: str) -> dict[str, Any]:
         return {"prompt": text, "content": text}  # llama-server may be behind another API
 
-    def complete(self, query: Query) -> Completion:
+    def complete(self, query: Query) -> ServerCompletion:
         started = time.perf_counter()
         try:
             with self.reading("a completion"):
@@ -53,7 +54,7 @@ class Api(ABC):
             if NOT_UTF8 not in str(error):
                 raise
             self.lost.append(query)
-            completion = Completion(query.prompt, (), {})
+            completion = ServerCompletion(query.prompt, (), {})
         self._check(completion)
         return replace(completion, tokens=completion.tokens[: query.length], seconds=time.perf_counter() - started)
 
@@ -75,7 +76,7 @@ class Api(ABC):
             cause = self.connection.quote(f"no field {error}" if isinstance(error, KeyError) else error)
             raise WrongAnswer(f"{self.connection.url} did not give {what} as {self.name} does: {cause}") from None
 
-    def _check(self, completion: Completion) -> None:
+    def _check(self, completion: ServerCompletion) -> None:
         rows = completion.logprobs.values()
         largest = max([0, *completion.tokens, *(token for row in rows for token in row)])
         if largest >= self._vocab:

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from tapgate.gates.server.apis.base import Api, best, by_position, whole, whole_or_none
-from tapgate.gates.server.completion import TOP, Completion, Drafts, Query
+from tapgate.gates.server.queries import TOP, Drafts, Query, ServerCompletion
 
 # Naming the chain switches off the samplers that the server may have been started with, such as DRY and XTC.
 _PLAIN_CHAIN = {"samplers": ["penalties", "top_k", "top_p", "min_p", "temperature"], "mirostat": 0, "dynatemp_range": 0}
@@ -17,7 +17,7 @@ def drafts_in(timings: dict[str, Any], tokens: int) -> Drafts:
     return Drafts(whole(timings.get("draft_n", 0)), accepted, max(tokens - 1 - accepted, 0))
 
 
-class LlamaCpp(Api):
+class LlamaServer(Api):
     name = "llama-server"
     how_to_draft = "start it with --spec-type draft-mtp"
     how_to_cache = "start it without --no-cache-prompt"
@@ -31,7 +31,7 @@ class LlamaCpp(Api):
     def _tokenize_body(self, text: str) -> dict[str, Any]:
         return {"content": text, "add_special": True, "parse_special": True}
 
-    def _complete(self, query: Query) -> Completion:
+    def _complete(self, query: Query) -> ServerCompletion:
         answer = self.connection.json("/completion", self._model_field | _body(query))
         tokens = tuple(whole(token) for token in answer["tokens"])
         kinds = answer.get("generation_settings", {}).get("speculative.types", "none")
@@ -42,7 +42,7 @@ class LlamaCpp(Api):
         entries = (entry for _, entry in itertools.takewhile(lambda pair: pair[0] == pair[1]["id"], pairs))
         # Some builds give a drafted token logprob 0 and no alternatives, so only the alternatives are read.
         rows = (best((top["id"], top["logprob"]) for top in entry["top_logprobs"]) for entry in entries)
-        return Completion(
+        return ServerCompletion(
             query.prompt,
             tokens,
             by_position(len(query.prompt), rows),

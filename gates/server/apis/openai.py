@@ -7,7 +7,7 @@ from typing import Any
 
 from tapgate.gates.server.apis.base import Api, best, by_position, whole, whole_or_none
 from tapgate.gates.server.apis.llama_cpp import drafts_in
-from tapgate.gates.server.completion import TOP, Completion, Logprobs, Query, Tokens
+from tapgate.gates.server.queries import TOP, Logprobs, Query, ServerCompletion, Tokens
 from tapgate.model.generate.sampling_params import Sampling
 
 ROUTE = "/v1/completions"
@@ -31,10 +31,10 @@ class OpenAi(Api):
         """Even a sampled text is asked for logprobs, because only they say where its tokens end."""
         return {"logprobs": TOP, "cache_prompt": query.resume}
 
-    def _complete(self, query: Query) -> Completion:
+    def _complete(self, query: Query) -> ServerCompletion:
         return self._ask(query)[0]
 
-    def _ask(self, query: Query) -> tuple[Completion, dict[str, Any]]:
+    def _ask(self, query: Query) -> tuple[ServerCompletion, dict[str, Any]]:
         text = None if self.takes_ids and not query.as_text else self.tokenizer.decode(query.prompt)
         prompt = query.prompt if text is None else tuple(self.tokenizer.encode(text))
         body = {"prompt": text or prompt, "max_tokens": query.length} | settings(query.sampling)
@@ -45,11 +45,12 @@ class OpenAi(Api):
         generated = self._generated(query, answer["choices"][0], usage)
         known = list(itertools.takewhile(lambda pair: pair[0] is not None, generated))
         tokens = tuple(whole(token) for token, _ in known)
-        completion = Completion(
+        counted = "timings" in answer and len(tokens) == usage.get("completion_tokens")
+        completion = ServerCompletion(
             prompt,
             tokens,
             by_position(len(prompt), (row for _, row in known)) if query.logprobs else {},
-            drafts_in(answer["timings"], len(tokens)) if "timings" in answer else None,
+            drafts_in(answer["timings"], len(tokens)) if counted else None,
             whole_or_none((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
             whole_or_none(usage.get("prompt_tokens")),
         )
@@ -63,6 +64,8 @@ class OpenAi(Api):
             return map(self._from_entry, entries) if count in (None, len(entries)) else ()
         if "tokens" in logprobs:
             return self._from_lists(logprobs)
+        if "token_ids" in choice or query.seeded:
+            return ((token, {}) for token in choice.get("token_ids", ()))
         return ((token, {}) for token in self._from_text(choice["text"], count))
 
     def _from_entry(self, entry: dict[str, Any]) -> Generated:
@@ -75,7 +78,11 @@ class OpenAi(Api):
             yield self._token_named(name), best(pair for pair in pairs if pair[0] is not None)
 
     def _from_text(self, text: str, count: int | None) -> Tokens:
-        """A model may spell a text with other tokens than the tokenizer does. Then the count differs, as a rule."""
+        """A model may spell a text with other tokens than the tokenizer does. Then the count differs, as a rule.
+
+        Sampled texts are not read this way, because those that pass would be a biased sample.
+        """
+        self.guesses_tokens = True
         tokens = tuple(self.tokenizer.encode(text))
         return tokens if len(tokens) == count and "\ufffd" not in text else ()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tapgate.gates.server.apis.base import Api, best, by_position, whole, whole_or_none
 from tapgate.gates.server.apis.openai import settings
-from tapgate.gates.server.completion import TOP, Completion, Drafts, Logprobs, Query
+from tapgate.gates.server.queries import TOP, Drafts, Logprobs, Query, ServerCompletion
 
 
 class Sglang(Api):
@@ -16,7 +16,7 @@ class Sglang(Api):
     how_to_cache = "start it without --disable-radix-cache"
     how_to_lengthen = "start it with a larger --context-length"
 
-    def _complete(self, query: Query) -> Completion:
+    def _complete(self, query: Query) -> ServerCompletion:
         answer = self.connection.json("/generate", _body(query))
         info = answer["meta_info"]
         if query.logprobs:
@@ -26,7 +26,7 @@ class Sglang(Api):
         logprobs = by_position(len(query.prompt), _rows(info.get("output_top_logprobs")))
         if query.prompt_logprobs:
             logprobs |= by_position(0, _rows(info.get("input_top_logprobs")))
-        return Completion(
+        return ServerCompletion(
             query.prompt, tokens, logprobs, _drafts(info, len(tokens)), whole_or_none(info.get("cached_tokens"))
         )
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from tapgate.gates.server.apis.base import best, by_position, whole
 from tapgate.gates.server.apis.openai import OpenAi
-from tapgate.gates.server.completion import TOP, Completion, Drafts, Query
 from tapgate.gates.server.connection import WrongAnswer
+from tapgate.gates.server.queries import TOP, Drafts, Query, ServerCompletion
 
 _COUNTER = re.compile(r"^vllm:(\w+)_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 
@@ -27,7 +27,7 @@ class Vllm(OpenAi):
         asked = {"logprobs": query.logprobs, "prompt_logprobs": query.prompt_logprobs}
         return body | {name: TOP for name in asked if asked[name]}
 
-    def _complete(self, query: Query) -> Completion:
+    def _complete(self, query: Query) -> ServerCompletion:
         before = self._counters() if query.length > 2 else Counter()
         completion, answer = self._ask(query)
         choice = answer["choices"][0]
@@ -42,9 +42,6 @@ class Vllm(OpenAi):
             logprobs=by_position(0, prompt_rows) | completion.logprobs,
             drafts=_own_drafts(answer) or self._counted_drafts(before, len(tokens)),
         )
-
-    def _from_text(self, text: str, count: int | None) -> tuple[int, ...]:
-        return ()  # `token_ids` has them
 
     def _counted_drafts(self, before: Counter[str], tokens: int) -> Drafts | None:
         """The counters are the whole server's, so they serve only if they grew by this request's tokens alone."""

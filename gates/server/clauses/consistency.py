@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from tapgate.gates.server.clauses.rows import RowJudge, rows_of
-from tapgate.gates.server.completion import Logprobs, Row, Tokens
 from tapgate.gates.server.noise import Errors, rms, sizes
-from tapgate.gates.server.reference import Reference
+from tapgate.gates.server.predictions import Predictions
+from tapgate.gates.server.queries import Logprobs, Row, Tokens
 from tapgate.gates.server.transcript import Repeats, Transcript
 from tapgate.gates.verdict import Clause
 
@@ -19,7 +19,9 @@ PLAIN = "draft_on_agrees_with_draft_off"
 REJECTED = "tokens_after_a_rejection_are_right"
 
 
-def repeats_agree(transcript: Transcript, reference: Reference, judge: RowJudge, model_is_right: bool) -> list[Clause]:
+def repeats_agree(
+    transcript: Transcript, predictions: Predictions, judge: RowJudge, model_is_right: bool
+) -> list[Clause]:
     """A repeated row is held to the first answer at the same context.
 
     Where there is none, as after the texts part at a near-tie, it is held to the oracle, if the first answers were.
@@ -29,7 +31,7 @@ def repeats_agree(transcript: Transcript, reference: Reference, judge: RowJudge,
     def clause(name: str, repeats: Repeats, subject: str, look_at: str) -> Clause:
         if repeats.skipped:
             return Clause.not_run(name, repeats.skipped)
-        errors = _disagreement(rows_of(repeats.completions), first, reference.exact if model_is_right else None)
+        errors = _disagreement(rows_of(repeats.completions), first, predictions.exact if model_is_right else None)
         return judge.clause(name, errors, subject, look_at)
 
     return [
@@ -59,19 +61,19 @@ def _difference(first: Logprobs, second: Logprobs) -> float:
 
 
 def tokens_after_a_rejection_are_right(
-    transcript: Transcript, rejected: Collection[Tokens], reference: Reference, judge: RowJudge
+    transcript: Transcript, rejected: Collection[Tokens], predictions: Predictions, judge: RowJudge
 ) -> Clause:
     """`rejected` holds each text up to a token that replaced a proposal. The next row starts from a rolled-back state.
 
     The first tokens of requests are the control: no rollback comes before them.
     """
-    control = Errors.of(rows_of(transcript.first_tokens), reference.exact)
+    control = Errors.of(rows_of(transcript.first_tokens), predictions.exact)
     worst = judge.noise.worst(control)
     typical = np.median(sizes(control.logprobs)) if control.logprobs else 0
     if (worst and worst.fails) or typical > judge.noise.logprobs.narrowest:
         return Clause.not_run(REJECTED, "the server is wrong before any rejection too")
     if not rejected:
         return Clause.not_run(REJECTED, "the oracle predicts no rejection in these texts: raise --rounds")
-    errors = Errors.of((row for row in rows_of(transcript.texts) if row.context in rejected), reference.exact)
+    errors = Errors.of((row for row in rows_of(transcript.texts) if row.context in rejected), predictions.exact)
     subject = "first tokens are right, but those after a rejected draft are not"
     return judge.clause(REJECTED, errors, subject, "how the recurrent state and the conv window are rolled back")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tapgate.gates.server.apis.base import Api
-from tapgate.gates.server.completion import Completion, Drafts, Query
 from tapgate.gates.server.prompts import Prompts
+from tapgate.gates.server.queries import Drafts, Query, ServerCompletion
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.generate.sampling_params import GREEDY, MODEL_CARD, Sampling
 
@@ -95,15 +95,15 @@ def _cause(api: Api, prompts: Prompts, drafting: set[str]) -> str:
     return cause if UNNAMED in drafting else f"{cause}, and the server fills in settings of its own"
 
 
-def _counts(texts: Sequence[Completion]) -> list[Drafts]:
+def _counts(texts: Sequence[ServerCompletion]) -> list[Drafts]:
     return [text.drafts for text in texts if text.drafts and text.drafts.passes]
 
 
-def least_depth(texts: Sequence[Completion]) -> int:
+def least_depth(texts: Sequence[ServerCompletion]) -> int:
     return max((math.ceil(each.proposed / each.passes) for each in _counts(texts)), default=0)
 
 
-def depth_in_use(texts: Sequence[Completion], stated: int | None) -> int:
+def depth_in_use(texts: Sequence[ServerCompletion], stated: int | None) -> int:
     """The stated depth, if the counts allow it. A server may stop a chain where its draft is unsure."""
     least = least_depth(texts)
     if stated is None or least > stated or (_keeps_to(texts, least) and not _keeps_to(texts, stated)):
@@ -111,12 +111,12 @@ def depth_in_use(texts: Sequence[Completion], stated: int | None) -> int:
     return stated
 
 
-def _keeps_to(texts: Sequence[Completion], depth: int) -> bool:
+def _keeps_to(texts: Sequence[ServerCompletion], depth: int) -> bool:
     """Only the last passes of a request may propose less, because the text has no room for more."""
     return all(0 <= each.passes * depth - each.proposed <= depth * (depth + 1) // 2 for each in _counts(texts))
 
 
-def draft_has_the_stated_depth(texts: Sequence[Completion], stated: int | None) -> Clause:
+def draft_has_the_stated_depth(texts: Sequence[ServerCompletion], stated: int | None) -> Clause:
     if stated is None:
         return Clause.not_run(DEPTH, "give --mtp D")
     drafts, depth = total(_counts(texts)), depth_in_use(texts, stated)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from tapgate.gates import pins
 from tapgate.gates.server.clauses.draft_on import total
-from tapgate.gates.server.completion import Completion, Drafts, Tokens
-from tapgate.gates.server.reference import DraftKey, Reference
+from tapgate.gates.server.predictions import DraftKey, Predictions
+from tapgate.gates.server.queries import Drafts, ServerCompletion, Tokens
 from tapgate.gates.verdict import Clause, Failure
 
 ACCEPTED = "accepted_drafts_match_the_oracle"
@@ -26,7 +26,7 @@ class Replay:
     rejected: set[Tokens] = field(default_factory=set)  # a text, up to a token that replaced a proposal
 
 
-def replay(texts: Sequence[Completion], proposals: Mapping[DraftKey, int], depth: int) -> Replay:
+def replay(texts: Sequence[ServerCompletion], proposals: Mapping[DraftKey, int], depth: int) -> Replay:
     """A text's last token is never proposed."""
     found = Replay()
     for completion in texts:
@@ -43,7 +43,7 @@ def replay(texts: Sequence[Completion], proposals: Mapping[DraftKey, int], depth
     return found
 
 
-def _within_the_text(completion: Completion) -> Drafts:
+def _within_the_text(completion: ServerCompletion) -> Drafts:
     """Some servers count drafts that they accepted past the last token."""
     drafts = completion.drafts
     assert drafts is not None
@@ -51,23 +51,23 @@ def _within_the_text(completion: Completion) -> Drafts:
     return Drafts(drafts.proposed, min(drafts.accepted, most), drafts.passes)
 
 
-def _near_ties(texts: Sequence[Completion], reference: Reference, depth: int) -> int:
+def _near_ties(texts: Sequence[ServerCompletion], predictions: Predictions, depth: int) -> int:
     """Tokens at which the imitated rounding changes whether some proposal is accepted."""
     count = 0
     for row in (row for text in texts for row in text.rows()):
-        keys = [key for step in range(1, depth + 1) if (key := (row.context, step)) in reference.proposals]
+        keys = [key for step in range(1, depth + 1) if (key := (row.context, step)) in predictions.proposals]
         count += any(
-            (reference.proposals[k] == row.token) != (reference.imitated_proposals[k] == row.token) for k in keys
+            (predictions.proposals[k] == row.token) != (predictions.imitated_proposals[k] == row.token) for k in keys
         )
     return count
 
 
 def accepted_drafts_match_the_oracle(
-    texts: Sequence[Completion], reference: Reference, depth: int
+    texts: Sequence[ServerCompletion], predictions: Predictions, depth: int
 ) -> tuple[Clause, dict[str, float]]:
     reported = total([_within_the_text(text) for text in texts])
-    predicted = replay(texts, reference.proposals, depth)
-    variance = _near_ties(texts, reference, depth) + 1.0
+    predicted = replay(texts, predictions.proposals, depth)
+    variance = _near_ties(texts, predictions, depth) + 1.0
     least = float(predicted.accepted)
     detail = f"{reported.accepted} of {reported.proposed} accepted at depth {depth}; "
     detail += f"the oracle predicts {predicted.accepted} of {predicted.proposed}"

@@ -9,44 +9,52 @@ from tapgate.gates.judge.diagnose.signatures import trunk
 from tapgate.gates.judge.diagnose.signatures.fault import ROPES, Fault, rope_of
 from tapgate.gates.oracle.forward import Variant
 from tapgate.gates.server.clauses.rows import RowJudge
-from tapgate.gates.server.completion import Row
 from tapgate.gates.server.noise import Errors, Noise, sizes
-from tapgate.gates.server.reference import Referee, Reference
+from tapgate.gates.server.predictions import Predictions, Predictor
+from tapgate.gates.server.queries import Row
 from tapgate.gates.verdict import Clause
 from tapgate.model.file import ModelFile
 
 LOGPROBS = "logprobs_follow_the_oracle"
 MARGINS = "greedy_tokens_follow_the_oracle"
 
-LOOK_AT = "the server's weights and RoPE settings, and whether --precision and --kv-precision describe it"
+THE_CHOICE = "sampling that the server adds to a greedy request, and how it verifies and rolls back drafts"
+THE_MODEL = "the server's weights and RoPE settings, and whether --precision and --kv-precision describe it"
 ROPE_BASES = (10_000, 100_000, 1_000_000, 10_000_000)  # the usual defaults
 NAMING_CONTEXT = 48  # known faults are tried on short rows only, because each costs a run of the oracle
 RIVAL = 1.5  # a second match is named if it leaves at most this multiple of the best one's error
 
 
-def model_is_right(rows: Sequence[Row], reference: Reference, judge: RowJudge) -> list[Clause]:
+def model_is_right(rows: Sequence[Row], predictions: Predictions, judge: RowJudge) -> list[Clause]:
     """Margins are judged even beside logprobs: a server can report the right ones and emit another token."""
-    errors = Errors.of(rows, reference.exact)
-    margins = judge.clause(MARGINS, Errors(margins=errors.margins), "greedy tokens are not the oracle's", LOOK_AT)
-    if not errors.logprobs:
-        return [Clause.not_run(LOGPROBS, "the server gave none when asked: let it return top logprobs"), margins]
-    return [judge.clause(LOGPROBS, Errors(errors.logprobs), "logprobs are not the oracle's", LOOK_AT), margins]
+    errors = Errors.of(rows, predictions.exact)
+    if errors.logprobs:
+        logprobs = judge.clause(LOGPROBS, Errors(errors.logprobs), "logprobs are not the oracle's", THE_MODEL)
+    else:
+        logprobs = Clause.not_run(LOGPROBS, "the server gave none when asked: let it return top logprobs")
+    look_at = THE_CHOICE if logprobs.verdict == "pass" else THE_MODEL
+    return [
+        logprobs,
+        judge.clause(MARGINS, Errors(margins=errors.margins), "greedy tokens are not the oracle's", look_at),
+    ]
 
 
 def with_known_faults(
-    clauses: Sequence[Clause], rows: Sequence[Row], reference: Reference, noise: Noise, referee: Referee
+    clauses: Sequence[Clause], rows: Sequence[Row], predictions: Predictions, noise: Noise, predictor: Predictor
 ) -> list[Clause]:
-    matches = _matching_faults(rows, reference, noise, referee)
+    matches = _matching_faults(rows, predictions, noise, predictor)
     return [replace(c, failure=replace(c.failure, matches=matches)) if c.failure else c for c in clauses]
 
 
-def _matching_faults(rows: Sequence[Row], reference: Reference, noise: Noise, referee: Referee) -> tuple[str, ...]:
+def _matching_faults(
+    rows: Sequence[Row], predictions: Predictions, noise: Noise, predictor: Predictor
+) -> tuple[str, ...]:
     """The known faults with which the oracle would pass these rows, and fit them at least twice as well."""
     rows = [row for row in rows if len(row.context) <= NAMING_CONTEXT]
-    titles, variants = zip(*_faulty_variants(referee.model), strict=True)
-    right = _misfit(Errors.of(rows, reference.exact))
+    titles, variants = zip(*_faulty_variants(predictor.model), strict=True)
+    right = _misfit(Errors.of(rows, predictions.exact))
     left: dict[str, float] = {}
-    for title, logprobs in zip(titles, referee.logprobs(rows, variants), strict=True):
+    for title, logprobs in zip(titles, predictor.logprobs(rows, variants), strict=True):
         errors = Errors.of(rows, logprobs)
         worst = noise.worst(errors)
         if worst and not worst.fails and 2 * _misfit(errors) < right:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tapgate.gates.server.completion import Completion, Row
 from tapgate.gates.server.noise import Errors, Noise, sizes
+from tapgate.gates.server.queries import Row, ServerCompletion
 from tapgate.gates.verdict import Clause, Failure
 
 
-def rows_of(completions: Iterable[Completion]) -> list[Row]:
+def rows_of(completions: Iterable[ServerCompletion]) -> list[Row]:
     return [row for completion in completions for row in completion.rows()]
 
 
@@ -24,7 +24,7 @@ class RowJudge:
     def clause(self, name: str, errors: Errors, subject: str, look_at: str) -> Clause:
         worst, sensitivity = self.noise.worst(errors), self.noise.sensitivity(errors)
         if worst is None:
-            return Clause.not_run(name, "the server gave no rows that could be judged")
+            return Clause.not_run(name, "the server gave too few rows that could be judged: raise --rounds")
         median = float(np.median(sizes(errors.logprobs))) if errors.logprobs else None
         self.figures[name] = {
             "logprob_rows": len(errors.logprobs),

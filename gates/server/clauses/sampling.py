@@ -12,9 +12,9 @@ import numpy as np
 from scipy import special, stats
 
 from tapgate.gates import pins
-from tapgate.gates.server.completion import Row
 from tapgate.gates.server.noise import POWER, Errors, Noise, Reals, likeliest
-from tapgate.gates.server.reference import Reference
+from tapgate.gates.server.predictions import Predictions
+from tapgate.gates.server.queries import Row
 from tapgate.gates.server.transcript import SAMPLED
 from tapgate.gates.verdict import Clause, Failure
 
@@ -22,7 +22,7 @@ SAMPLING = "sampled_tokens_follow_the_distribution"
 
 
 @dataclass
-class Score:
+class FeatureSum:
     deviation: float = 0.0
     variance: float = 0.0
     drift: float = 0.0  # the deviation that the imitated rounding would give, on average
@@ -54,27 +54,27 @@ class Score:
         return needed / self.variance if self.variance else math.inf
 
 
-def _scores(rows: Sequence[Row], reference: Reference) -> tuple[Score, Score, Errors]:
+def _scores(rows: Sequence[Row], predictions: Predictions) -> tuple[FeatureSum, FeatureSum, Errors]:
     """For the temperature and for the draft's proposal; and how far each token is below the top k."""
-    temperature, proposal, below = Score(), Score(), Errors()
+    temperature, proposal, below = FeatureSum(), FeatureSum(), Errors()
     for row in rows:
         assert row.token is not None
-        exact, imitated = reference.exact[row.context], reference.imitated[row.context]
+        exact, imitated = predictions.exact[row.context], predictions.imitated[row.context]
         kept = likeliest(exact, SAMPLED.top_k)
         below.margins.append((row.context, max(exact[kept[-1]] - exact[row.token], 0)))
         if row.token in kept:
             tempered = np.array([[own[token] for token in kept] for own in (exact, imitated)]) / SAMPLED.temperature
             chances = special.softmax(tempered, axis=1)
             temperature.add(tempered[0], kept.index(row.token), *chances)
-            proposed = np.array(kept) == reference.proposals.get((row.context, 1))
+            proposed = np.array(kept) == predictions.proposals.get((row.context, 1))
             proposal.add(proposed.astype(float), kept.index(row.token), *chances)
     return temperature, proposal, below
 
 
 def sampled_tokens_follow_the_distribution(
-    rows: Sequence[Row], reference: Reference, noise: Noise
+    rows: Sequence[Row], predictions: Predictions, noise: Noise
 ) -> tuple[Clause, dict[str, float]]:
-    temperature, proposal, below = _scores(rows, reference)
+    temperature, proposal, below = _scores(rows, predictions)
     outside = noise.worst(below)
     if outside is None:
         return Clause.not_run(SAMPLING, "the server gave no sampled tokens that could be identified"), {}
@@ -99,7 +99,7 @@ def sampled_tokens_follow_the_distribution(
     return Clause.judged(SAMPLING, len(rows), f"{detail}; {power}", failure), figures
 
 
-def _tilted(detail: str, temperature: Score, proposal: Score) -> Failure:
+def _tilted(detail: str, temperature: FeatureSum, proposal: FeatureSum) -> Failure:
     """The proposal is often the likeliest token, so one fault moves both scores. The further one names it."""
     score = max(temperature, proposal, key=lambda score: abs(score.deviation) / score.band)
     if score is proposal:

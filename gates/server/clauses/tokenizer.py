@@ -3,7 +3,7 @@
 import itertools
 
 from tapgate.gates.server.apis.base import Api
-from tapgate.gates.server.completion import Query
+from tapgate.gates.server.queries import Query
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.errors import BadInput
 

@@ -10,9 +10,9 @@ from tapgate.gates.server.apis import connect
 from tapgate.gates.server.apis.base import best
 from tapgate.gates.server.clauses import consistency, draft_on, draft_right, sampling, tokenizer
 from tapgate.gates.server.clauses.model import LOGPROBS, MARGINS
-from tapgate.gates.server.completion import Query
 from tapgate.gates.server.prompts import Prompts
-from tapgate.gates.server.target import Target
+from tapgate.gates.server.queries import Query
+from tapgate.gates.server.target import ServerTarget
 from tapgate.gates.server.transcript import PROMPT_LENGTHS, TEXT_TOKENS
 from tapgate.model.errors import BadInput
 
@@ -20,7 +20,7 @@ PROMPT = (130, 131, 132, 133)
 
 
 def api_at(url, model, **target):
-    return connect(url, Target(url, **target), model, PROMPT)
+    return connect(url, ServerTarget(url, **target), model, PROMPT)
 
 
 def details(result):

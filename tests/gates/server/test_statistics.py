@@ -10,9 +10,9 @@ from tapgate.gates import pins
 from tapgate.gates.server.clauses import draft_on
 from tapgate.gates.server.clauses.draft_right import accepted_drafts_match_the_oracle, replay
 from tapgate.gates.server.clauses.sampling import sampled_tokens_follow_the_distribution
-from tapgate.gates.server.completion import TOP, Completion, Drafts, Row
 from tapgate.gates.server.noise import Bands, Errors, Noise, likeliest
-from tapgate.gates.server.reference import Reference
+from tapgate.gates.server.predictions import Predictions
+from tapgate.gates.server.queries import TOP, Drafts, Row, ServerCompletion
 from tapgate.gates.server.transcript import SAMPLED
 
 ROWS, VOCAB = 384, 16
@@ -28,10 +28,10 @@ def noisy(random, size):
 
 
 @pytest.fixture(scope="module")
-def reference():
+def predictions():
     random = np.random.default_rng(1)
     proposals = {((row,), 1): token for row, token in enumerate(noisy(random, 2).argmax(1))}
-    return Reference(table(LOGITS), table(noisy(random, 0.02)), proposals, proposals)
+    return Predictions(table(LOGITS), table(noisy(random, 0.02)), proposals, proposals)
 
 
 def test_heavy_tailed_noise_at_the_limit_raises_no_alarm():
@@ -43,36 +43,36 @@ def test_heavy_tailed_noise_at_the_limit_raises_no_alarm():
 
 
 @pytest.mark.parametrize("kind", ["logprobs", "margins"])
-def test_stated_sensitivity_is_caught_and_a_third_of_it_is_not(reference, kind):
-    noise, random = Noise(reference, has_experts=False), np.random.default_rng(3)
+def test_stated_sensitivity_is_caught_and_a_third_of_it_is_not(predictions, kind):
+    noise, random = Noise(predictions, has_experts=False), np.random.default_rng(3)
 
     def errors(size):
         rows = []
         for context, logprobs in table(noisy(random, size)).items():
             top = likeliest(logprobs, TOP)
             rows.append(Row(context, top[0], {token: logprobs[token] for token in top}))
-        return Errors(**{kind: getattr(Errors.of(rows, reference.exact), kind)})
+        return Errors(**{kind: getattr(Errors.of(rows, predictions.exact), kind)})
 
     stated = noise.sensitivity(errors(0))
     assert sum(noise.worst(errors(stated)).fails for _ in range(10)) >= 8
     assert sum(noise.worst(errors(stated / 3)).fails for _ in range(10)) == 0
 
 
-def test_one_nan_fails(reference):
-    rows = [Row(context, None, {0: logprobs[0]}) for context, logprobs in reference.exact.items()]
+def test_one_nan_fails(predictions):
+    rows = [Row(context, None, {0: logprobs[0]}) for context, logprobs in predictions.exact.items()]
     rows[7].logprobs[0] = math.nan
-    assert Noise(reference, has_experts=True).worst(Errors.of(rows, reference.exact)).fails
+    assert Noise(predictions, has_experts=True).worst(Errors.of(rows, predictions.exact)).fails
 
 
-def test_sampling_test_has_its_stated_power(reference):
-    noise, random = Noise(reference, has_experts=False), np.random.default_rng(5)
+def test_sampling_test_has_its_stated_power(predictions):
+    noise, random = Noise(predictions, has_experts=False), np.random.default_rng(5)
     kept = np.where(np.sort(LOGITS)[:, [-SAMPLED.top_k]] <= LOGITS, LOGITS / SAMPLED.temperature, -np.inf)
-    proposed = np.eye(VOCAB)[list(reference.proposals.values())]
+    proposed = np.eye(VOCAB)[list(predictions.proposals.values())]
 
     def judged(tempered):
         tokens = (tempered + random.gumbel(size=tempered.shape)).argmax(1).tolist()
         rows = [Row((row,), token, {}) for row, token in enumerate(tokens)]
-        return sampled_tokens_follow_the_distribution(rows, reference, noise)
+        return sampled_tokens_follow_the_distribution(rows, predictions, noise)
 
     def failures(tempered):
         return [clause.failure.message for _ in range(20) if (clause := judged(tempered)[0]).failure]
@@ -87,19 +87,19 @@ def test_sampling_test_has_its_stated_power(reference):
 
 def drafted_texts(drafts):
     """Eight texts of 25 tokens. Each pass of the oracle's draft is right for two tokens and then wrong."""
-    texts = [Completion((text,), tuple(range(100, 125)), {}, drafts) for text in range(8)]
+    texts = [ServerCompletion((text,), tuple(range(100, 125)), {}, drafts) for text in range(8)]
     proposals = {
         (each.text[:at], step): each.text[at] if step < 3 else 0
         for each in texts
         for at in range(2, 26)
         for step in (1, 2, 3)
     }
-    return texts, Reference({}, {}, proposals, proposals)
+    return texts, Predictions({}, {}, proposals, proposals)
 
 
 def test_replay_follows_the_passes():
-    texts, reference = drafted_texts(None)
-    found = replay(texts[:1], reference.proposals, 3)
+    texts, predictions = drafted_texts(None)
+    found = replay(texts[:1], predictions.proposals, 3)
     assert (found.passes, found.accepted, found.proposed) == (8, 16, 23)
     assert sorted(map(len, found.rejected)) == [5, 8, 11, 14, 17, 20, 23]
 
@@ -117,9 +117,9 @@ def test_replay_follows_the_passes():
     ],
 )
 def test_accepted_count_at_depth_three(drafts, verdict):
-    texts, reference = drafted_texts(drafts)
+    texts, predictions = drafted_texts(drafts)
     assert draft_on.depth_in_use(texts, 3) == 3
-    assert accepted_drafts_match_the_oracle(texts, reference, 3)[0].verdict == verdict
+    assert accepted_drafts_match_the_oracle(texts, predictions, 3)[0].verdict == verdict
 
 
 @pytest.mark.parametrize(("stated", "verdict"), [(0, "fail"), (1, "fail"), (2, "pass"), (3, "fail"), (None, "not_run")])

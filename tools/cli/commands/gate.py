@@ -14,7 +14,7 @@ import click
 from tapgate.gates.registry import DEFAULT_GATES, GATES, run_gate
 from tapgate.gates.report import Report
 from tapgate.gates.report.provenance import provenance
-from tapgate.gates.server.target import Target
+from tapgate.gates.server.target import ServerTarget
 from tapgate.gates.verdict import Clause, Failure, GateResult
 from tapgate.model.device import Device, find_device, select_device
 from tapgate.model.errors import BadInput, TapgateError
@@ -137,7 +137,7 @@ def command(
     wait: int,
     limit: int | None,
     evidence: Path | None,
-    server: Target | None,
+    server: ServerTarget | None,
     output: Output,
     **flags: Any,
 ) -> None:

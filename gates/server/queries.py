@@ -45,7 +45,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Completion:
+class ServerCompletion:
     """`None` stands for what the server does not report."""
 
     prompt: Tokens

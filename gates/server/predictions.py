@@ -10,7 +10,7 @@ from torch import Tensor
 from tapgate.gates.oracle.arithmetic.rounded import Casts, Rounding
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.forward import EXACT, Oracle, Variant
-from tapgate.gates.server.completion import Completion, Logprobs, Row, Tokens
+from tapgate.gates.server.queries import Logprobs, Row, ServerCompletion, Tokens
 from tapgate.model.file import ModelFile
 from tapgate.refsets.steps import Step
 
@@ -23,40 +23,43 @@ DraftKey = tuple[Tokens, int]  # the tokens before a proposal, and its step in t
 
 
 @dataclass(frozen=True)
-class Reference:
+class Predictions:
     exact: dict[Tokens, Logprobs]  # by context
     imitated: dict[Tokens, Logprobs]  # of the same tokens
     proposals: dict[DraftKey, int]  # the draft's likeliest token
     imitated_proposals: dict[DraftKey, int]
 
 
-class Referee:
+class Predictor:
     """Each call is one pass over the weights, however many texts and variants it has."""
 
     def __init__(self, model: ModelFile, device: str, pairing: str) -> None:
         self.model, self._oracle, self._pairing = model, Oracle(model, device, kept=SHARED_WEIGHTS), pairing
 
-    def reference(
-        self, completions: Iterable[Completion], drafted: Iterable[tuple[Completion, int]], precision: Precision
-    ) -> Reference:
+    def predict(
+        self,
+        completions: Iterable[ServerCompletion],
+        drafted: Iterable[tuple[ServerCompletion, int]],
+        precision: Precision,
+    ) -> Predictions:
         """For every row of `completions`, and for the draft of those in `drafted`, each to its depth."""
         variants = [EXACT, Variant(Rounding(precision, casts=Casts()))]
         named = _named_tokens(row for completion in completions for row in completion.rows())
-        script = _Script(named)
+        plan = _Steps(named)
         for completion, depth in drafted:
-            script.add_draft(completion, depth, shift=int(self._pairing == "shifted"))
-        hidden = self._hidden(script.steps, variants)
-        exact, imitated = self._logprobs(named, script.trunk, hidden, variants)
-        proposals = (self._proposals(script.draft, *each) for each in zip(hidden, variants, strict=True))
-        return Reference(exact, imitated, *proposals)
+            plan.add_draft(completion, depth, shift=int(self._pairing == "shifted"))
+        hidden = self._hidden(plan.steps, variants)
+        exact, imitated = self._logprobs(named, plan.trunk, hidden, variants)
+        proposals = (self._proposals(plan.draft, *each) for each in zip(hidden, variants, strict=True))
+        return Predictions(exact, imitated, *proposals)
 
     def logprobs(self, rows: Iterable[Row], variants: Sequence[Variant]) -> list[dict[Tokens, Logprobs]]:
         """What each variant gives at these rows."""
         named = _named_tokens(rows)
-        script = _Script(named)
-        hidden = self._hidden(script.steps, variants)
+        plan = _Steps(named)
+        hidden = self._hidden(plan.steps, variants)
         pairs = zip(hidden, variants, strict=True)
-        return [self._logprobs(named, script.trunk, [own], [variant])[0] for own, variant in pairs]
+        return [self._logprobs(named, plan.trunk, [own], [variant])[0] for own, variant in pairs]
 
     def _hidden(self, steps: Sequence[Step], variants: Sequence[Variant]) -> list[dict[Place, Tensor]]:
         """For each variant, the rows that the head takes."""
@@ -112,7 +115,7 @@ def _named_tokens(rows: Iterable[Row]) -> dict[Tokens, set[int]]:
     return named
 
 
-class _Script:
+class _Steps:
     """The steps that the oracle takes, and where each wanted row lies in them. Prefixes share a step."""
 
     def __init__(self, contexts: Iterable[Tokens]) -> None:
@@ -124,7 +127,7 @@ class _Script:
                 self.steps.append(Step("trunk", len(self.steps), context, tuple(range(len(context))), len(context)))
             self.trunk[context] = len(self.steps) - 1, len(context) - 1
 
-    def add_draft(self, completion: Completion, depth: int, shift: int) -> None:
+    def add_draft(self, completion: ServerCompletion, depth: int, shift: int) -> None:
         """Every chain is fed the text's own tokens, which is exact for as long as its proposals are accepted."""
         text = completion.text
         predicted = range(len(completion.prompt) + 1, len(text))
