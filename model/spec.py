@@ -1,6 +1,7 @@
 """A model's dimensions, as its header gives them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,59 @@ class Yarn:
     original_context: int
     beta_fast: float = 32.0
     beta_slow: float = 1.0
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Hyper-connections: several residual streams, which a gate of low rank mixes before each block."""
+
+    count: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """What chooses the blocks of keys that a row attends to. It has one key head."""
+
+    heads: int
+    dim: int
+    budget: int  # keys in the chosen blocks, besides the incomplete tail
+
+
+@dataclass(frozen=True)
+class Ngram:
+    """An embedding of the last few tokens. Each head hashes them to one row of a table."""
+
+    layer: int  # it is added to the streams before this layer
+    multipliers: tuple[int, ...]  # 64 bits each; the newest token's first
+    offsets: tuple[int, ...]  # each head's first row; the heads of 2 tokens come first, then those of 3
+    moduli: tuple[int, ...]  # each head's number of rows
+    dim: int  # of a row
+    conv_width: int  # taps, which are `size` positions apart
+    eos: int  # cuts the window, and fills it before the first token
+
+    @property
+    def size(self) -> int:
+        """Tokens in the longest n-gram."""
+        return len(self.multipliers)
+
+    @property
+    def heads(self) -> int:
+        return len(self.moduli)
+
+    @property
+    def heads_per_size(self) -> int:
+        return self.heads // (self.size - 1)
+
+    @property
+    def width(self) -> int:
+        """Of every head's row together."""
+        return self.heads * self.dim
+
+    @property
+    def rows(self) -> int:
+        """Of the table, without any padding."""
+        return max(map(sum, zip(self.offsets, self.moduli, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -46,10 +100,26 @@ class Spec:
     expert_scale: float  # multiplies the renormalised routing weights
     ffn_width: int  # of the shared expert, or of the dense FFN
 
+    delta_gate: Literal["silu", "sigmoid"] = "silu"  # of a delta layer's output
+    streams: Streams | None = None
+    indexer: Indexer | None = None
+    key_blocks: tuple[int, ...] = ()  # for each trunk layer, see `key_block`
+    draft_key_block: int = 0
+    ngram: Ngram | None = None
+
     @property
     def layers(self) -> int:
         """Trunk layers. This is also the draft's block index."""
         return len(self.recurrent)
+
+    @property
+    def residual_width(self) -> int:
+        """Of all the residual streams together."""
+        return self.width * (self.streams.count if self.streams else 1)
+
+    def key_block(self, layer: int) -> int:
+        """Keys in each block that the indexer scores in a trunk layer or the draft. 0 if attention there is dense."""
+        return (*self.key_blocks, self.draft_key_block)[layer] if self.indexer else 0
 
     @property
     def conv_channels(self) -> int:

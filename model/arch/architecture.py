@@ -19,6 +19,10 @@ def split_name(name: str) -> tuple[int | None, str]:
     return int(layer), role
 
 
+def in_block(layer: int, parts: Shapes) -> Shapes:
+    return {f"blk.{layer}.{part}": shape for part, shape in parts.items()}
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where a Hugging Face checkpoint keeps a tensor, and what llama.cpp's converter does to it."""
@@ -44,3 +48,4 @@ class Architecture:
     draft_shapes: Callable[[Spec], Shapes]
     draft_fallbacks: Callable[[Spec], dict[str, str]]
     origin: Callable[[str, Spec], Origin]
+    padded: tuple[str, ...] = ()  # tables that may end with rows that nothing reads

@@ -44,6 +44,14 @@ class Keys:
             raise self.refuse(key, f"it must be at least {least} and below 2^31")
         return number
 
+    def whole_numbers(self, key: str, least_count: int, below: int) -> tuple[int, ...]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) < least_count:
+            raise self.refuse(key, f"it must be a list of {least_count} or more")
+        if any(type(value) is not int or not 0 <= value < below for value in values):
+            raise self.refuse(key, f"each must be a whole number from 0 to {below - 1:,}")
+        return tuple(values)
+
     def real(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 <= value < 2.0**128:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tapgate.model.arch import hyperparameters
-from tapgate.model.arch.architecture import Architecture, Origin, Shapes, split_name
+from tapgate.model.arch.architecture import Architecture, Origin, Shapes, in_block, split_name
 from tapgate.model.arch.keys import Keys
 from tapgate.model.spec import Spec
 
@@ -30,7 +30,7 @@ def read_spec(keys: Keys, ffn: Callable[[Keys], dict[str, Any]]) -> Spec:
     )
 
 
-def _delta(spec: Spec) -> Shapes:
+def delta_shapes(spec: Spec) -> Shapes:
     values = spec.value_heads * spec.delta_dim
     return {
         "attn_qkv.weight": (spec.conv_channels, spec.width),
@@ -45,7 +45,7 @@ def _delta(spec: Spec) -> Shapes:
     }
 
 
-def _attention(spec: Spec) -> Shapes:
+def attention_shapes(spec: Spec) -> Shapes:
     return {
         "attn_q.weight": (2 * spec.heads * spec.head_dim, spec.width),
         "attn_k.weight": (spec.kv_heads * spec.head_dim, spec.width),
@@ -64,7 +64,7 @@ def _swiglu(suffix: str, width: int, inner: int, *experts: int) -> Shapes:
     }
 
 
-def _ffn(spec: Spec) -> Shapes:
+def ffn_shapes(spec: Spec) -> Shapes:
     if not spec.experts:
         return _swiglu("", spec.width, spec.ffn_width)
     return {
@@ -76,8 +76,8 @@ def _ffn(spec: Spec) -> Shapes:
 
 
 def _block(spec: Spec, layer: int, mixer: Shapes) -> Shapes:
-    parts = {"attn_norm.weight": (spec.width,), **mixer, "post_attention_norm.weight": (spec.width,), **_ffn(spec)}
-    return {f"blk.{layer}.{part}": shape for part, shape in parts.items()}
+    gains = (spec.width,)
+    return in_block(layer, {"attn_norm.weight": gains, **mixer, "post_attention_norm.weight": gains} | ffn_shapes(spec))
 
 
 def outer_shapes(spec: Spec) -> Shapes:
@@ -90,14 +90,14 @@ def layer_shapes(spec: Spec) -> Shapes:
     """Every trunk layer."""
     shapes: Shapes = {}
     for layer, recurrent in enumerate(spec.recurrent):
-        shapes |= _block(spec, layer, _delta(spec) if recurrent else _attention(spec))
+        shapes |= _block(spec, layer, delta_shapes(spec) if recurrent else attention_shapes(spec))
     return shapes
 
 
 def draft_shapes(spec: Spec) -> Shapes:
     """What a draft must have."""
     prefix = f"blk.{spec.layers}.nextn"
-    return _block(spec, spec.layers, _attention(spec)) | {
+    return _block(spec, spec.layers, attention_shapes(spec)) | {
         f"{prefix}.eh_proj.weight": (spec.width, 2 * spec.width),
         f"{prefix}.enorm.weight": (spec.width,),
         f"{prefix}.hnorm.weight": (spec.width,),

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import astuple, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,11 @@ def _dimensions(spec: Spec) -> str:
     values = _values(spec, _SPEC_FIELDS)
     if spec.yarn:
         values["yarn"] = _values(spec.yarn, _YARN_FIELDS)
-    return repr(list(values.items()))
+    return repr([(name, _plain(value)) for name, value in values.items()])
+
+
+def _plain(value: Any) -> Any:
+    return astuple(value) if is_dataclass(value) and not isinstance(value, type) else value
 
 
 def _values(record: Any, always: tuple[str, ...]) -> dict[str, Any]:

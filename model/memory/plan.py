@@ -95,6 +95,11 @@ def _distinct(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
 
 
 def _check(model: ModelFile, setup: EngineConfig) -> None:
+    if model.spec.streams or model.spec.indexer or model.spec.ngram:
+        raise BadInput(
+            f"tapgate's engine does not run {model.spec.architecture} yet; "
+            "compare, dump, gate weights and gate server take it"
+        )
     model.require_gguf("tapgate's engine")
     for name, value in (("context", setup.ctx), ("number of slots", setup.slots), ("prefill chunk", setup.chunk)):
         if value < 1:

@@ -19,6 +19,10 @@ DRAFT_ONLY = "the file holds only a draft: give it with -md, and its model with 
 FUSED = {
     "attn_qkv.weight": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
     "ffn_gate_up_exps.weight": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
+    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
+    "hc_attn_down_inject.weight": ("hc_attn_down.weight", "hc_attn_inject.weight"),
+    "hc_ffn_down_inject.weight": ("hc_ffn_down.weight", "hc_ffn_inject.weight"),
 }
 _VISION = ("v.", "mm.")
 _UNCONVERTED_DRAFT = "mtp."
@@ -92,13 +96,14 @@ def _take_fused(left: dict[str, Entry], shapes: Shapes) -> dict[str, Stored]:
     return found
 
 
-def _take(left: dict[str, Entry], shapes: Shapes) -> dict[str, Stored]:
+def _take(left: dict[str, Entry], shapes: Shapes, padded: tuple[str, ...] = ()) -> dict[str, Stored]:
     """Move those of `shapes` that the file has out of `left`."""
     found = _take_fused(left, shapes)
     for name, shape in shapes.items():
         written = name if name in left else name.removesuffix(".bias")  # Ollama drops ssm_dt's suffix
         if written in left:
-            entry = _claim(left, written, shape)
+            rows = max(shape[0], left[written].shape[0]) if name in padded else shape[0]
+            entry = _claim(left, written, (rows, *shape[1:]))
             found[name] = Stored(name, entry.type, shape, entry)
     return {name: found[name] for name in shapes if name in found}
 
@@ -157,7 +162,7 @@ def read_contents(header: Header) -> Contents:
         notices.append(f"{vision} vision tensors are ignored")
 
     wanted = arch.layer_shapes(spec)
-    layers = _take(left, wanted)
+    layers = _take(left, wanted, arch.padded)
     if not layers and (trimmed := _trimmed_head(left, spec, "output.weight")):
         raise BadInput(trimmed)
     draft, no_draft_reason = _take_draft(left, arch, spec, keys.count("nextn_predict_layers", 0, least=0))

@@ -61,7 +61,7 @@ def architecture_of(config: Json | None) -> Architecture:
     for arch in ARCHITECTURES.values():
         if kind in arch.model_types:
             return arch
-    known = " and ".join(arch.model_types[0] for arch in ARCHITECTURES.values())
+    known = " and ".join(arch.model_types[0] for arch in ARCHITECTURES.values() if arch.model_types)
     raise BadInput(f"model_type '{shown(kind)}' is not supported; only {known} are")
 
 
