@@ -1,5 +1,6 @@
 """Parts of the real gates: their own engines, scenarios and clauses, cut short after what a fault needs."""
 
+import functools
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -14,6 +15,7 @@ from tapgate.gates.schedule.schedules import alone, thorough_interleaving
 from tapgate.gates.taps import awkward, clauses, suite
 from tapgate.gates.taps.bitwise import BitwiseHarness
 from tapgate.gates.taps.replay import replay
+from tapgate.gates.taps.scenarios import Scenario
 from tapgate.gates.verdict import Clause
 from tapgate.model.file import ModelFile
 from tapgate.refsets.source import TapSource
@@ -28,15 +30,14 @@ class TapsPart:
     clause: str = suite.EXACT
     steps: int | None = None
     also_compare: bool = False  # give the same taps to `compare` as files, as another engine's would come
+    recorded_once: bool = False  # for edits of a tap, which leave the engine as it is
 
     def __call__(self, request: Request) -> list[Clause]:
-        spec, reference, judge = request.model.spec, suite.reference_of(request), suite.judge_for(request)
-        if self.clause == suite.EXPLAINED and reference:
+        spec, judge = request.model.spec, suite.judge_for(request)
+        if self.clause == suite.EXPLAINED and (reference := suite.reference_of(request)):
             return [clauses.every_tap_fits(self.clause, *judge.judge(clauses.reference_run(reference)))]
-        planned = suite.scenarios_for(request, reference)
-        scenario = planned[suite.EXACT if self.clause in (clauses.DECODE_BOUND, awkward.AWKWARD) else self.clause]
-        with closing(suite.load(request, planned.values())) as engine:
-            taps = replay(engine, replace(scenario, steps=scenario.steps[: self.steps]))
+        name = suite.EXACT if self.clause in (clauses.DECODE_BOUND, awkward.AWKWARD) else self.clause
+        scenario, taps = (_recorded_once if self.recorded_once else _record)(request, name, self.steps)
         (judgement,) = judge.judge(suite.job_for(spec, scenario, taps))
         if self.clause == clauses.DECODE_BOUND:
             return [clauses.decode_is_within_its_bound(spec, [(taps, judgement)])]
@@ -46,10 +47,20 @@ class TapsPart:
         return [clauses.every_tap_fits(self.clause, judgement), *compared]
 
 
+def _record(request: Request, name: str, steps: int | None) -> tuple[Scenario, TapSource]:
+    planned = suite.scenarios_for(request, suite.reference_of(request))
+    with closing(suite.load(request, planned.values())) as engine:
+        return planned[name], replay(engine, replace(planned[name], steps=planned[name].steps[:steps]))
+
+
+_recorded_once = functools.lru_cache(maxsize=1)(_record)
+
 # The short scenario is two prompt chunks, a decode row, three chained proposals, a pass that keeps two of its four
 # rows, and one more row. A draft forward follows each trunk step.
 FIRST_TRUNK_STEP = TapsPart(steps=1)
+FIRST_CHUNK = TapsPart(steps=2)
 FIRST_DECODE = TapsPart(steps=6)
+RECORDED = replace(FIRST_DECODE, recorded_once=True)
 PROMPT = TapsPart(steps=4, also_compare=True)
 TRUNK = TapsPart(steps=5, also_compare=True)
 CHAIN = TapsPart(steps=8, also_compare=True)

@@ -4,13 +4,12 @@ An op with weights or a scale gets a fault in those. Any other op's recorded tap
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tapgate.gates.mutants.gate_parts import FIRST_DECODE
+from tapgate.gates.mutants.gate_parts import FIRST_CHUNK, FIRST_DECODE, RECORDED, TapsPart
 from tapgate.gates.mutants.inject import Injection, Original, corrupt_weights, misread_model, wrap_method
 from tapgate.gates.mutants.models import MODELS, two_layers, with_spec
 from tapgate.gates.mutants.mutant import Mutant
@@ -19,7 +18,7 @@ from tapgate.gates.oracle.taps import tap_nodes
 from tapgate.gates.taps.replay import Spool
 from tapgate.gates.taps.required import engine_taps
 from tapgate.model.spec import Spec
-from tapgate.refsets.steps import Graph, Step
+from tapgate.refsets.steps import Graph
 
 STRAY_SHARE = 1e-3
 MATMULS = (Kind.PROJECTION, Kind.ROUTER, Kind.EXPERTS)
@@ -35,14 +34,16 @@ def _round_to_eight_bits(raw: np.ndarray) -> np.ndarray:
 
 
 def edit_tap(tap: str, edit: Callable[[Tensor, Mapping[str, Tensor]], None]) -> Injection:
-    """Call `edit(the tap's last row, the step's taps)` on what each step recorded. The engine is left alone."""
+    """Call `edit(the tap's last row, the step's taps)` on a copy of the tap, whenever it is read."""
 
-    def add(original: Original, spool: Spool, step: Step, taps: Mapping[str, Tensor]) -> Any:
-        if tap in taps:
-            edit(taps[tap][-1], taps)
-        return original(spool, step, taps)
+    def read(original: Original, spool: Spool, step: int, name: str) -> Tensor:
+        values: Tensor = original(spool, step, name)
+        if name == tap:
+            values = values.clone()
+            edit(values[-1], spool.taps[step])
+        return values
 
-    return wrap_method(Spool, "add", add)
+    return wrap_method(Spool, "read", read)
 
 
 def stray_value(tap: str, share: float) -> Injection:
@@ -61,20 +62,26 @@ def _runner_up(tap: str) -> Injection:
     return edit_tap(tap, edit)
 
 
-def _fault_at(node: Node) -> tuple[str, str, Injection]:
-    """A name's ending, a description and the injection."""
+def _mutant_at(node: Node) -> Mutant:
     tap, weight = node.name, f"blk.{node.name.partition('-')[2]}.{node.weight}"
+
+    def mutant(ending: str, fault: str, inject: Injection, part: TapsPart) -> Mutant:
+        name = f"{tap.replace('-', '_').replace('.', '_')}_{ending}"
+        return Mutant(name, fault, tap, inject, part, model="two layers", edits_a_tap=part is RECORDED)
+
     if weight in two_layers().tensors and node.kind is Kind.NORM:
-        return "bf16_gain", "a norm's gain is rounded to bf16", corrupt_weights(_round_to_eight_bits, weight)
+        inject = corrupt_weights(_round_to_eight_bits, weight)
+        return mutant("bf16_gain", "a norm's gain is rounded to bf16", inject, FIRST_DECODE)
     if weight in two_layers().tensors and node.kind in MATMULS and node.shape != (1,):
         inject = corrupt_weights(_repeat_the_last_but_one, weight)
-        return "short_tile", "a matmul's last output repeats the one before it", inject
+        return mutant("short_tile", "a matmul's last output repeats the one before it", inject, FIRST_CHUNK)
     if node.kind is Kind.ATTENTION:
         inject = misread_model(lambda model: with_spec(model, attention_scale=model.spec.rope_dims**-0.5))
-        return "rotary_scale", "scores are scaled by the rotary width, not the head width", inject
+        return mutant("rotary_scale", "scores are scaled by the rotary width, not the head width", inject, FIRST_CHUNK)
     if node.role is Role.CHOICE:
-        return "runner_up", "one row's last choice is the next best expert", _runner_up(tap)
-    return "stray_value", f"one value of one row is off by {STRAY_SHARE:.1%}", stray_value(tap, STRAY_SHARE)
+        return mutant("runner_up", "one row's last choice is the next best expert", _runner_up(tap), RECORDED)
+    fault = f"one value of one row is off by {STRAY_SHARE:.1%}"
+    return mutant("stray_value", fault, stray_value(tap, STRAY_SHARE), RECORDED)
 
 
 def op_of(tap: str, spec: Spec) -> tuple[str, str]:
@@ -86,16 +93,12 @@ def op_of(tap: str, spec: Spec) -> tuple[str, str]:
 
 
 def mutants(others: Collection[Mutant]) -> Iterator[Mutant]:
-    """A fault at the first tap of each op, unless one of the others is expected at that op."""
+    """One at the first tap of each op, unless one of the others is expected at that op."""
     spec, seen = two_layers().spec, {op_of(other.expected, MODELS[other.model]().spec) for other in others}
     graphs: tuple[Graph, ...] = ("trunk", "draft")
     for graph in graphs:
         given = engine_taps(spec, graph)
         for node in tap_nodes(spec, graph):
-            tap = node.name
-            if tap in given and op_of(tap, spec) not in seen:
-                seen.add(op_of(tap, spec))
-                ending, fault, inject = _fault_at(node)
-                name = f"{tap.replace('-', '_').replace('.', '_')}_{ending}"
-                edits = ending in ("runner_up", "stray_value")
-                yield Mutant(name, fault, tap, inject, FIRST_DECODE, model="two layers", edits_a_tap=edits)
+            if node.name in given and op_of(node.name, spec) not in seen:
+                seen.add(op_of(node.name, spec))
+                yield _mutant_at(node)

@@ -32,8 +32,8 @@ def engine_run(spec: Spec, taps: TapSource) -> Run:
 
 def every_tap_fits(name: str, judgement: Judgement) -> Clause:
     """A tap that could not be judged, for want of an input or of earlier rows, is no pass."""
-    if judgement.given and not judgement.failure:
-        tap = judgement.given[0]
+    if judgement.unjudged and not judgement.failure:
+        tap = judgement.unjudged[0]
         judgement = replace(
             judgement, failure=Failure(f"{tap} could not be judged: a tap that it needs is missing", tap)
         )

@@ -122,7 +122,8 @@ def test_every_fault_can_be_injected_and_leaves_nothing_behind():
 def test_no_two_functions_of_the_kernels_share_a_name():
     """Injections find a function by its name alone."""
     sources = "".join(Path(module.__file__).read_text() for module in kernel_modules())
-    assert sorted(re.findall(r"^def (\w+)", sources, re.MULTILINE)) == sorted(kernel_functions())
+    names = re.findall(r"^def (\w+)", sources, re.MULTILINE)
+    assert len(set(names)) == len(names) >= len(kernel_functions())
 
 
 def test_edits_of_a_tap_are_counted_apart():

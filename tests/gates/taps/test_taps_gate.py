@@ -87,9 +87,9 @@ def test_a_long_run_is_judged_from_its_history_and_may_spill_to_files(model, eng
 def test_the_decode_bound_fails_on_an_error_of_its_own_size(model, engine):
     writer = StepWriter(model.spec, draft=False)
     writer.decode()
+    taps = replay.replay(engine, Scenario("a row", writer.steps))
     with stray_value("ffn_out-1", 1e-4)():
-        taps = replay.replay(engine, Scenario("a row", writer.steps))
-    failure = clauses.decode_is_within_its_bound(model.spec, [(taps, judged(model, taps))]).failure
+        failure = clauses.decode_is_within_its_bound(model.spec, [(taps, judged(model, taps))]).failure
     assert failure.tap == "ffn_out-1"
     assert 1e-5 < failure.error < 1e-4
 
