@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tapgate.gates.compare import compare
 from tapgate.gates.request import Request
+from tapgate.gates.sampling import sampler_clauses
+from tapgate.gates.sampling.gate import cases_for, decode_cases
 from tapgate.gates.schedule.gate import composing, play_and_check
 from tapgate.gates.schedule.generate import REQUIRED
 from tapgate.gates.schedule.schedules import alone, thorough_interleaving
@@ -107,3 +109,15 @@ class SchedulePart:
                 slots = composer.decoder.engine.setup.slots
                 schedules.append(thorough_interleaving("mixed", list(made.values()), slots))
             return play_and_check(composer.decoder, schedules)[0].clauses_so_far()
+
+
+def sampler_filters(request: Request) -> list[Clause]:
+    return [sampler_clauses.filters_match_the_reference(request.device, request.model.spec.vocab, request.seed)]
+
+
+def sampler_distribution(request: Request) -> list[Clause]:
+    return [sampler_clauses.draws_follow_the_distribution(request.device, request.seed)]
+
+
+def sampled_texts(request: Request) -> list[Clause]:
+    return decode_cases(request, cases_for(request)).clauses

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapgate.gates.request import Request
+from tapgate.gates.taps import awkward
 from tapgate.model.device import Device
 from tapgate.model.file import ModelFile, Stored, open_model
 from tapgate.model.files.gguf.types import TYPES
@@ -107,8 +108,8 @@ MODELS: dict[str, Callable[[], ModelFile]] = {
 AWKWARD = "awkward sizes"  # the taps gate's second model, which comes with the request
 
 
-def request_for(model: str, device: Device, awkward: Path | None) -> Request:
+def request_for(model: str, device: Device, generated: Path | None) -> Request:
     """The gates' default request for one of these models."""
-    if model == AWKWARD and awkward:
-        return Request(open_model(awkward), device)
+    if model == AWKWARD and generated:
+        return awkward.request(generated, device)
     return Request(MODELS[model](), device, REFSET if model == "embedded" else None)

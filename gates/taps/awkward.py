@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause
 from tapgate.model.device import Device
+from tapgate.model.file import open_model
 from tapgate.model.spec import Spec, Yarn
 
 AWKWARD = "engine_passes_at_awkward_sizes"
@@ -28,6 +31,11 @@ _COMPILED = {
 def sizes(device: Device) -> dict[str, Any]:
     """As `tapgate.tools.fixture.tiny_model` takes them."""
     return _SIZES | (_COMPILED if device.is_gpu else _INTERPRETED)
+
+
+def request(path: Path, device: Device, seed: int = 0) -> Request:
+    """The user's other flags are for the first model."""
+    return Request(open_model(path), device, ctx=CONTEXT, seed=seed)
 
 
 def one_clause(spec: Spec, clauses: Sequence[Clause]) -> Clause:

@@ -12,7 +12,6 @@ from tapgate.gates.taps.scenarios import Scenario
 from tapgate.gates.taps.suite import BOUNDARIES, EXACT, EXPLAINED, HELD, LONG
 from tapgate.gates.verdict import Clause, GateResult
 from tapgate.model.engine.config import choose_depth
-from tapgate.model.file import open_model
 from tapgate.refsets.source import TapSource
 
 NO_SET = "no reference set for this model: make one with `tapgate dump`, and give it with --refset"
@@ -22,7 +21,7 @@ def run(request: Request) -> GateResult:
     result = _gate_one_model(request)
     if request.awkward:
         request.progress("taps: the same on a generated model with awkward sizes")
-        second = Request(open_model(request.awkward), request.device, ctx=awkward.CONTEXT, seed=request.seed)
+        second = awkward.request(request.awkward, request.device, request.seed)
         result.clauses.append(awkward.one_clause(second.model.spec, _gate_one_model(second).clauses))
     return result
 

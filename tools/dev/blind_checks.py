@@ -3,7 +3,7 @@
 import functools
 import traceback
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tapgate.gates import instrumented
 from tapgate.gates.judge import Judge
+from tapgate.gates.mutants import gate_parts
 from tapgate.gates.mutants.kernel_edit import with_source
 from tapgate.gates.mutants.models import AWKWARD, request_for
 from tapgate.gates.registry import run_gate
@@ -29,14 +30,28 @@ from tapgate.model.generate.speculative import NotFinite
 from tapgate.refsets.source import TapSource
 from tapgate.tools.dev.kernel_edits import Edit
 
-Part = tuple[str, str]  # a model, and a scenario's clause, "bitwise", or another gate's name
+Part = tuple[str, str]  # a model, and a scenario's clause or a key of `WHOLE_PARTS`
 
+
+def _bitwise(request: Request) -> Iterator[Clause]:
+    with closing(suite.load(request, suite.scenarios_for(request, suite.reference_of(request)).values())) as engine:
+        yield from bitwise.clauses(engine, request.seed)
+
+
+WHOLE_PARTS: dict[str, Callable[[Request], Iterable[Clause]]] = {
+    "bitwise": _bitwise,
+    "filters": gate_parts.sampler_filters,
+    "texts": gate_parts.sampled_texts,
+    "distribution": gate_parts.sampler_distribution,
+    "schedule": lambda request: run_gate("schedule", request).clauses,
+}
 # The quickest come first. The set's own two clauses and the decode bound are left out, and so is the placement gate.
 TAPS_PARTS = [
     (model, part) for part in (suite.EXACT, "bitwise", suite.BOUNDARIES, suite.LONG) for model in ("embedded", AWKWARD)
 ]
-SCHEDULE, SAMPLING = ("embedded", "schedule"), ("embedded", "sampling")
-PARTS = [*TAPS_PARTS, SCHEDULE, SAMPLING]
+SAMPLING_PARTS = [("embedded", part) for part in ("filters", "texts", "distribution")]
+SCHEDULE = ("embedded", "schedule")
+PARTS = [*TAPS_PARTS, *SAMPLING_PARTS, SCHEDULE]
 
 
 @dataclass(frozen=True)
@@ -60,7 +75,7 @@ class CleanResults:
 
 def parts_for(edit: Edit) -> list[Part]:
     """The taps gate never samples, and the sampling gate takes the logits as they come."""
-    return [SAMPLING, SCHEDULE] if "/sampling/" in edit.where else [*TAPS_PARTS, SCHEDULE]
+    return [*SAMPLING_PARTS, SCHEDULE] if "/sampling/" in edit.where else TAPS_PARTS
 
 
 def try_edit(models: Models, clean: CleanResults, edit: Edit) -> tuple[str, str]:
@@ -75,7 +90,8 @@ def try_edit(models: Models, clean: CleanResults, edit: Edit) -> tuple[str, str]
         return ("invalid", lines[-1]) if refused else ("crashed", f"{type(error).__name__}: {lines[0]}")
 
 
-def _try(models: Models, clean: CleanResults, parts: Iterable[Part]) -> tuple[str, str]:
+def _try(models: Models, clean: CleanResults, parts: Sequence[Part]) -> tuple[str, str]:
+    """The schedule gate is slow and seldom the first to fail, so it may wait until the edit is known to matter."""
     changed = []
     for part in parts:
         result = run_part(models, part, clean.parts[part].checksums)
@@ -88,7 +104,13 @@ def _try(models: Models, clean: CleanResults, parts: Iterable[Part]) -> tuple[st
             changed.append(f"on the third model, {change}")
     except (NotFinite, RuntimeError) as error:  # no gate saw this, so it is no catch
         changed.append(f"on the third model, {str(error).splitlines()[0]}")
-    return ("survived", "; ".join(changed)) if changed else ("unchanged", "")
+        if isinstance(error, RuntimeError):  # the CUDA context is lost, so a gate would fail for no fault of its own
+            return "survived", "; ".join(changed)
+    if not changed:
+        return "unchanged", ""
+    if SCHEDULE in clean.parts.keys() - parts and (failure := run_part(models, SCHEDULE).failure):
+        return "caught", f"{SCHEDULE[0]}: {failure}"
+    return "survived", "; ".join(changed)
 
 
 @functools.cache
@@ -105,27 +127,28 @@ def _cpu_judge(models: Models, model: str) -> Judge:
 def run_part(models: Models, part: Part, known: list[int] | None = None) -> PartResult:
     """Taps whose checksums are `known` have the clean engine's bits, which passed, so the oracle is spared them.
 
-    A scenario is judged at the first step that differs, and again at its end.
+    A row outside its band fails the gate whatever follows, so a scenario ends at the first step that differs if that
+    step has one.
     """
     model, name = part
-    request = _request(models, model)
-    if part in (SCHEDULE, SAMPLING):
-        return PartResult(_first_failure(run_gate(name, request).clauses))
+    request, result = _request(models, model), PartResult()
+    if name in WHOLE_PARTS:
+        return PartResult(_first_failure(WHOLE_PARTS[name](request)))
     planned = suite.scenarios_for(request, suite.reference_of(request))
-    result = PartResult()
+    if name not in planned:
+        return result
+    judge = _cpu_judge(models, model) if name == suite.EXACT else suite.judge_for(request)
+    differs, done = False, 0
     with closing(suite.load(request, planned.values())) as engine:
-        if name == "bitwise":
-            return PartResult(_first_failure(bitwise.clauses(engine, request.seed)))
-        judge = _cpu_judge(models, model) if name == suite.EXACT else suite.judge_for(request)
-        differs, done = False, 0
-        for taps in replay_stepwise(engine, planned[name]) if name in planned else ():
+        for taps in replay_stepwise(engine, planned[name]):
             result.checksums.append(_checksum(taps, done))
-            done, differed = len(taps.steps), differs
-            differs = known is None or result.checksums != known[: len(result.checksums)]
-            if differs and ((known and not differed) or done == len(planned[name].steps)):
-                (judgement,) = judge.judge(clauses.engine_run(engine.spec, taps))
-                if failure := _first_failure([clauses.every_tap_fits(name, judgement)]):
-                    return PartResult(failure)
+            done, run = len(taps.steps), clauses.engine_run(engine.spec, taps)
+            if known and not differs and (differs := result.checksums != known[: len(result.checksums)]):
+                outside = (f"{tap} step {score.step}" for tap, score in judge.scores(run).items() if score.ratio > 1)
+                if where := next(outside, None):
+                    return PartResult(f"{name}: {where} is outside its band")
+    if result.checksums != known:
+        result.failure = _first_failure([clauses.every_tap_fits(name, *judge.judge(run))])
     return result
 
 

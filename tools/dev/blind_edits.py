@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from multiprocessing.connection import Connection
@@ -119,7 +119,7 @@ def _run_clean(pool: Pool, models: "Models") -> "CleanResults":
 
 
 def _run_edits(
-    pool: Pool, models: "Models", seed: int, numbers: range, seconds: float, edit_seconds: float
+    pool: Pool, models: "Models", seed: int, numbers: Sequence[int], seconds: float, edit_seconds: float
 ) -> Iterator[dict[str, Any]]:
     from tapgate.gates.mutants.models import embedded
     from tapgate.model.file import open_model
@@ -167,28 +167,31 @@ def summary(results: list[dict[str, Any]]) -> list[str]:
 
 @click.command(help=__doc__)
 @click.option("-n", "count", default=250, show_default=True, type=click.IntRange(1), help="Edits to try.")
-@click.option("--first", default=0, type=click.IntRange(0), help="The first edit's number, to go on or to repeat one.")
+@click.option("--first", default=0, type=click.IntRange(0), help="The first edit's number, as to repeat one.")
 @click.option("--seed", default=0, help="Seed of the edits' order.")
 @click.option("--seconds", default=float("inf"), help="Start no edit after this long.")
 @click.option("--edit-seconds", default=600.0, show_default=True, help="Give up on an edit after this long.")
 @click.option("-j", "processes", type=click.IntRange(1), help="Processes, of about 3 GiB each.  [default: the cores]")
 @click.option("--device", default="auto", show_default=True)
-@click.option("--out", type=click.File("a"), default=os.devnull, help="Append a line of JSON for each edit as it ends.")
+@click.option("--out", type=click.File("a+"), default=os.devnull, help="Log each edit as JSON; skip those logged.")
 def main(
     count: int, first: int, seed: int, seconds: float, edit_seconds: float, processes: int, device: str, out: TextIO
 ) -> None:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    chosen, results = select_device(device), []
+    chosen, wanted = select_device(device), range(first, first + count)
+    out.seek(0)
+    results = [result for result in map(json.loads, out) if result["seed"] == seed and result["number"] in wanted]
+    numbers = sorted(set(wanted) - {result["number"] for result in results})
     with (
         gpu_lock(chosen, 600, notice),
         tempfile.TemporaryDirectory(prefix="tapgate-") as folder,
         closing(Pool(chosen, processes or joblib.cpu_count())) as pool,
     ):
         models = _write_models(Path(folder), chosen)
-        for result in _run_edits(pool, models, seed, range(first, first + count), seconds, edit_seconds):
+        for result in _run_edits(pool, models, seed, numbers, seconds, edit_seconds):
             results.append(result)
             print(json.dumps(result), file=out, flush=True)
-            notice("{number} {status} in {seconds} s: {where}".format(**result))
+            notice("{number} {status} in {seconds} s: {where} {detail:.100}".format(**result))
     print(*summary(results), sep="\n")
     sys.exit(any(result["status"] in ("survived", "timed out") for result in results))
 

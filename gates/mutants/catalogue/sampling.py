@@ -1,7 +1,6 @@
 """Faults of sampling with a draft, which the sampling gate must catch."""
 
 import pkgutil
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -9,30 +8,16 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from tapgate.gates.mutants.gate_parts import sampled_texts, sampler_distribution, sampler_filters
 from tapgate.gates.mutants.inject import Injection, Original, wrap_method
 from tapgate.gates.mutants.mutant import Mutant
-from tapgate.gates.request import Request
-from tapgate.gates.sampling import sampler_clauses
-from tapgate.gates.sampling.gate import DRAFTS, PROPOSED, SAME_TOKENS, VERIFIED, cases_for, decode_cases
-from tapgate.gates.verdict import Clause
+from tapgate.gates.sampling.gate import DRAFTS, PROPOSED, SAME_TOKENS, VERIFIED
 from tapgate.model.generate import sampler
 from tapgate.model.generate.sampler import Sampler
 from tapgate.model.generate.sequence import Completion
 from tapgate.model.generate.speculative import Decoder, Shape
 
 top_k = pkgutil.resolve_name("tapgate.kernels.sampling.top_k")
-
-
-def _texts(request: Request) -> Sequence[Clause]:
-    return decode_cases(request, cases_for(request)).clauses
-
-
-def _filters(request: Request) -> Sequence[Clause]:
-    return [sampler_clauses.filters_match_the_reference(request.device, request.model.spec.vocab, request.seed)]
-
-
-def _distribution(request: Request) -> Sequence[Clause]:
-    return [sampler_clauses.draws_follow_the_distribution(request.device, request.seed)]
 
 
 def _overriding(part: str, table: str, column: Any, value: float) -> Injection:
@@ -73,36 +58,37 @@ def _one_noise(original: Original, self: Sampler, logits: Tensor, slots: Tensor,
 _MUTANTS = (
     Mutant(
         "sampling_turns_drafting_off", "default sampling silently turns drafting off",
-        DRAFTS, wrap_method(Decoder, "can_draft", _draft_only_when_greedy), _texts, "kekzl/imp#1538",
+        DRAFTS, wrap_method(Decoder, "can_draft", _draft_only_when_greedy), sampled_texts, "kekzl/imp#1538",
     ),
     Mutant(
         "verification_takes_argmax", "verification takes the argmax at any temperature",
-        SAME_TOKENS, _overriding("verify", "integers", top_k.TOP_K, 1), _texts, "sgl-project/sglang#37134",
+        SAME_TOKENS, _overriding("verify", "integers", top_k.TOP_K, 1), sampled_texts, "sgl-project/sglang#37134",
     ),
     Mutant(
         "acceptance_ignores_temperature", "acceptance test ignores the temperature",
-        SAME_TOKENS, _overriding("verify", "reals", top_k.INV_TEMPERATURE, 1), _texts, "ohdearquant/lattice#974",
+        SAME_TOKENS, _overriding("verify", "reals", top_k.INV_TEMPERATURE, 1), sampled_texts,
+        "ohdearquant/lattice#974",
         equivalent="acceptance is equality with the trunk's draw; that draw is made at temperature 1",
     ),
     Mutant(
         "penalties_dropped_on_verified_rows", "penalties dropped on verified rows",
-        VERIFIED, _overriding("verify", "integers", top_k.WINDOW, 0), _texts, "NVIDIA/TensorRT-LLM#17701",
+        VERIFIED, _overriding("verify", "integers", top_k.WINDOW, 0), sampled_texts, "NVIDIA/TensorRT-LLM#17701",
     ),
     Mutant(
         "rejected_tokens_stay_in_history", "rejected tokens stay in the penalty history",
-        VERIFIED, wrap_method(Decoder, "_collect", _count_rejected), _texts, "ml-explore/mlx-lm#1175",
+        VERIFIED, wrap_method(Decoder, "_collect", _count_rejected), sampled_texts, "ml-explore/mlx-lm#1175",
     ),
     Mutant(
         "draft_proposes_greedily", "the draft ignores the sampling settings, so fewer proposals land",
-        PROPOSED, _overriding("propose", "integers", top_k.TOP_K, 1), _texts,
+        PROPOSED, _overriding("propose", "integers", top_k.TOP_K, 1), sampled_texts,
     ),
     Mutant(
         "penalties_miss_uncommitted_tokens", "penalties see only the committed tokens",
-        "filters_match_the_reference", wrap_method(sampler, "score", _forget_uncommitted), _filters,
+        "filters_match_the_reference", wrap_method(sampler, "score", _forget_uncommitted), sampler_filters,
     ),
     Mutant(
         "noise_repeats", "sixteen positions in a row share their noise",
-        "draws_follow_the_distribution", wrap_method(Sampler, "draw", _one_noise), _distribution,
+        "draws_follow_the_distribution", wrap_method(Sampler, "draw", _one_noise), sampler_distribution,
     ),
 )  # fmt: skip
 MUTANTS = tuple(replace(mutant, model="dense") for mutant in _MUTANTS)
