@@ -118,6 +118,21 @@ SECANT_SIGMAS = 3.0
 # and its log and sin by up to 6 units absolute.
 FUNCTION_UNITS = 2.0
 
+# PIN(2026-12-29): the same for a few products and sums in f32: a conv, or decoding an embedding's row.
+SHORT_FORMULA_UNITS = 1.0
+
+# PIN(2026-12-29): a sigmoid that is computed as (1 + tanh) / 2 errs by this many f32 units, however small it is.
+SIGMOID_UNITS = 0.5
+
+# PIN(2026-12-29): deviation of a RoPE angle, in f32 units of itself, for each multiplication that built its frequency.
+ANGLE_UNITS = 1.0
+
+# PIN(2026-12-29): of the terms that are too small to change an f32 sum, the share that counts as a deviation.
+ABSORBED_SHARE = 0.5
+
+# PIN(2026-12-29): the largest value of a block in a head that was rotated for a quantized cache, in units of its RMS.
+ROTATED_PEAK = 2.0
+
 # PIN(2026-12-25): variance that each term adds to an f32 sum, in squared units of the products' norm and of the result.
 # One serial loop, the worst order in use, adds about 1/11 of the first and 1/16 of the second.
 SUM_GROWTH = 1 / 16

@@ -20,7 +20,7 @@ class Estimated(Exact):
     """The arithmetic that bands come from."""
 
     def embedding(self, rows: Tensor) -> Estimate:
-        return Estimate(rows, self.precision.result(rows.square(), f32_units=1))
+        return Estimate(rows, self.precision.result(rows.square(), f32_units=pins.SHORT_FORMULA_UNITS))
 
     def parameter(self, value: Tensor) -> Estimate:
         return Estimate(value, self.precision.result(value.square(), f32_units=pins.FUNCTION_UNITS))

@@ -17,6 +17,7 @@ from tapgate.gates.oracle.error.precision import (
     Precision,
     absorbed,
     block_rounding,
+    one_rounding,
     rounding,
     underflow,
     unit,
@@ -70,7 +71,8 @@ def _query(q: Estimate, precision: Precision) -> Estimate:
 def _in_blocks(x: Tensor, steps: int) -> Tensor:
     """llama.cpp may rotate a head first, which spreads the error evenly over its channels."""
     blocks = block_rounding(x, 32, steps)
-    return blocks + blocks.mean(-1, keepdim=True) + x.square().mean(-1, keepdim=True) / steps**2 / 3
+    rotated = (pins.ROTATED_PEAK / steps) ** 2 / 12 * x.square().mean(-1, keepdim=True)
+    return blocks + blocks.mean(-1, keepdim=True) + rotated
 
 
 def _cached(x: Estimate, precision: Precision) -> Estimate:
@@ -128,7 +130,7 @@ def _by_token(p: Tensor, kinds: Tensor) -> Tensor:
 def _summed(p: Tensor, v: Tensor, o: Tensor, precision: Precision) -> Tensor:
     """The variance of forming o = p @ v."""
     operands = FLOATS["fp8"] if precision.kv == "fp8" else precision.attention_operands
-    summed = precision.accumulating(len(v), ggml=pins.SUM_GROWTH) + unit(operands) ** 2 / 3
+    summed = precision.accumulating(len(v), ggml=pins.SUM_GROWTH) + one_rounding(operands)
     floor = underflow(precision.attention_operands) ** 2
     variance = (p.square() * summed + floor * (p > 0)) @ v.square() + o.square() * (summed + absorbed(p))
     if precision.half_sum_growth(ggml=pins.SUM_GROWTH) == pins.SUM_GROWTH:

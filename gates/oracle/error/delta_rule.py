@@ -14,7 +14,15 @@ from torch import Tensor
 from tapgate.gates import pins
 from tapgate.gates.oracle.chunked import BLOCK_ROWS, Block
 from tapgate.gates.oracle.error.estimate import Estimate, concat
-from tapgate.gates.oracle.error.precision import F32, FLOATS, Precision, rounding, summing, underflow, unit
+from tapgate.gates.oracle.error.precision import (
+    F32,
+    FLOATS,
+    Precision,
+    one_rounding,
+    rounding,
+    summing,
+    underflow,
+)
 
 _TINY = 1e-300
 
@@ -81,7 +89,7 @@ def _block(state: Estimate, *rows: Estimate, precision: Precision) -> tuple[Esti
     """The rows are [H, R, ...]. The output is not yet scaled."""
     q, k, v, gate, beta = rows
     block = Block(state.value, *(x.value for x in rows))
-    dot = summing(q.value.shape[-1]) + unit(precision.working) ** 2 / 3
+    dot = summing(q.value.shape[-1]) + one_rounding(precision.working)
     q, k, v = (x.widened(x.value.square() * dot) for x in (q, k, v))
     decay = _decay(gate)[..., None]
     a, of_a, b = decay.value, decay.variance, block.beta
@@ -92,7 +100,7 @@ def _block(state: Estimate, *rows: Estimate, precision: Precision) -> tuple[Esti
     miss = v.value - a * sizes.recalled
     of_miss = v.variance + a**2 * sizes.spread(k.variance, _BEFORE) + (a**2 * dot + of_a) * recalled
     along_key = b**2 * of_miss + (beta.variance[..., None] + b**2 * dot) * miss.square()
-    stored = (pins.STATE_UPDATE_ROUNDINGS * F32**2 + unit(FLOATS[precision.state]) ** 2) / 3
+    stored = pins.STATE_UPDATE_ROUNDINGS * one_rounding(torch.float32) + one_rounding(FLOATS[precision.state])
     floor = max(underflow(FLOATS[precision.state]), underflow(precision.working)) ** 2
     on_keys, on_values = (
         stored * size[:, _AFTER] + (a**2 * F32**2 + of_a) * size[:, _BEFORE] for size in (sizes.by_key, sizes.by_value)

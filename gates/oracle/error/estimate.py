@@ -94,7 +94,7 @@ def _exp_units(x: Tensor) -> Tensor:
 
 def sigmoid(x: Estimate, precision: Precision) -> Estimate:
     y = carried(torch.sigmoid, x)
-    through_tanh = (F32 / 2) ** 2
+    through_tanh = (pins.SIGMOID_UNITS * F32) ** 2
     return y.widened(precision.result(y.value.square(), f32_units=_exp_units(x.value)) + through_tanh)
 
 
@@ -148,7 +148,7 @@ def conv(window: Estimate, x: Estimate, weight: Tensor, precision: Precision) ->
     y, squares = ops.conv(window.value, x.value, weight), weight.square()
     products = ops.conv(window.value.square(), x.value.square(), squares)
     variance = ops.conv(window.variance, x.variance, squares)
-    return Estimate(y, variance + precision.result(products + y.square(), f32_units=1))
+    return Estimate(y, variance + precision.result(products + y.square(), f32_units=pins.SHORT_FORMULA_UNITS))
 
 
 def rope(x: Estimate, positions: Tensor, spec: Spec, precision: Precision) -> Estimate:
@@ -156,7 +156,7 @@ def rope(x: Estimate, positions: Tensor, spec: Spec, precision: Precision) -> Es
     angles, factor = ops.rope_angles(positions, spec)
     half = spec.rope_dims // 2
     index = torch.arange(half, device=angles.device)
-    units = pins.FUNCTION_UNITS + (0 if precision.exact_angles else angles[:, None] * (1 + index))
+    units = pins.FUNCTION_UNITS + (0 if precision.exact_angles else pins.ANGLE_UNITS * angles[:, None] * (1 + index))
     pairs = factor**2 * (x.value[..., :half].square() + x.value[..., half : 2 * half].square())
     own = precision.result(pairs / 2, times=pins.ROPE_ROUNDINGS, f32_units=units)
     cos, sin = (factor * angles.cos()[:, None]).square(), (factor * angles.sin()[:, None]).square()

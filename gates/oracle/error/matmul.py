@@ -9,7 +9,15 @@ from torch import Tensor
 
 from tapgate.gates import pins
 from tapgate.gates.oracle.error.estimate import Estimate, concat
-from tapgate.gates.oracle.error.precision import F16, FLOATS, Precision, block_rounding, rounding, underflow, unit
+from tapgate.gates.oracle.error.precision import (
+    F16,
+    FLOATS,
+    Precision,
+    block_rounding,
+    one_rounding,
+    rounding,
+    underflow,
+)
 from tapgate.gates.oracle.weights import Matrix, Weights, upload
 from tapgate.gates.oracle.weights.activations import quantized_input
 
@@ -45,19 +53,19 @@ def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
         if stored == "F32":  # TF32, which a GPU may truncate
             summed += F16**2
         elif stored == "F16":
-            operands, summed = torch.float16, summed + F16**2 / 3
+            operands, summed = torch.float16, summed + one_rounding(torch.float16)
         elif stored == "BF16":
-            operands, summed = torch.bfloat16, summed + unit(torch.bfloat16) ** 2 / 3
+            operands, summed = torch.bfloat16, summed + one_rounding(torch.bfloat16)
         else:
             small = block_rounding(x.value, 32)
             by_square = by_square + (small if stored in SMALL_BLOCKS else block_rounding(x.value, 256).maximum(small))
-            summed += F16**2 / 3
+            summed += one_rounding(torch.float16)
             if stored in _OFFSET:
                 sums = x.value.unflatten(-1, (-1, 32)).sum(-1)
                 by_peak = small.unflatten(-1, (-1, 32)).sum(-1) + rounding(sums.square(), torch.float16)
     by_square = by_square + rounding(squares, operands, times=pins.OPERAND_ROUNDINGS) + squares * summed
     tiny_weights = squares.sum(-1, keepdim=True) * underflow(operands) ** 2
-    result = summed + unit(precision.working) ** 2 / 3
+    result = summed + one_rounding(precision.working)
     return _Operand(x.value, by_square, by_peak, result, tiny_weights + underflow(precision.working) ** 2)
 
 

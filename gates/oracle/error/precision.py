@@ -26,9 +26,14 @@ def underflow(dtype: torch.dtype) -> float:
 F32, F16 = unit(torch.float32), unit(torch.float16)
 
 
+def one_rounding(dtype: torch.dtype) -> float:
+    """Variance of rounding to `dtype`, per square of the value: the error is uniform within the unit roundoff."""
+    return unit(dtype) ** 2 / 3
+
+
 def rounding(squares: Tensor, dtype: torch.dtype, times: float = 1) -> Tensor:
-    """Variance of rounding values with these squares to `dtype`: uniform within the unit roundoff."""
-    return squares * (times * unit(dtype) ** 2 / 3) + underflow(dtype) ** 2
+    """Variance of rounding values with these squares to `dtype`."""
+    return squares * (times * one_rounding(dtype)) + underflow(dtype) ** 2
 
 
 def summing(terms: int) -> float:
@@ -38,7 +43,7 @@ def summing(terms: int) -> float:
 
 def absorbed(shares: Tensor) -> Tensor:
     """Relative variance of a serial f32 sum of positive terms, from those whose share is too small to be added."""
-    return (shares.where(shares < F32, 0).sum(-1, keepdim=True) / 2).square()
+    return (shares.where(shares < F32, 0).sum(-1, keepdim=True) * pins.ABSORBED_SHARE).square()
 
 
 def block_rounding(x: Tensor, block: int, steps: int = STEPS["q8_0"]) -> Tensor:
@@ -48,7 +53,7 @@ def block_rounding(x: Tensor, block: int, steps: int = STEPS["q8_0"]) -> Tensor:
     step = blocks.abs().amax(-1, keepdim=True) / steps
     squares = blocks.square()
     codes = torch.where(blocks.abs() < step / 2, squares, step.square() / 12)
-    scale = F16**2 / 3 + (underflow(torch.float16) / step).clamp(max=1).square()
+    scale = one_rounding(torch.float16) + (underflow(torch.float16) / step).clamp(max=1).square()
     return (codes + squares * scale).flatten(-2)[..., :size]
 
 
@@ -84,7 +89,7 @@ class Precision:
 
     def result(self, squares: Tensor, times: float = 1, f32_units: float | Tensor = 0.0) -> Tensor:
         """Variance of a result that is rounded `times` times, after f32 arithmetic that deviates by `f32_units`."""
-        relative = times * unit(self.working) ** 2 / 3 + (f32_units * F32) ** 2
+        relative = times * one_rounding(self.working) + (f32_units * F32) ** 2
         return squares * relative + underflow(self.working) ** 2
 
     def half_sum_growth(self, ggml: float = 0.0) -> float:

@@ -11,7 +11,7 @@ from tapgate.gates import pins
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error import estimate
 from tapgate.gates.oracle.error.estimate import Estimate
-from tapgate.gates.oracle.error.precision import F32, Precision, underflow, unit
+from tapgate.gates.oracle.error.precision import F32, Precision, one_rounding, underflow
 
 Experts = Callable[[Tensor, Tensor], Estimate]  # from rows [R] and experts [R, n], those experts' outputs [R, n, N]
 
@@ -19,7 +19,7 @@ Experts = Callable[[Tensor, Tensor], Estimate]  # from rows [R] and experts [R, 
 def scores(logits: Estimate, precision: Precision) -> Estimate:
     """The router's log-probabilities as an engine may rank them: rounded, and all equal where they underflow."""
     log = logits.value.log_softmax(-1).clamp(min=math.log(underflow(precision.working)) + 1)
-    rounded = unit(precision.working) ** 2 / 3 + (F32 * (pins.FUNCTION_UNITS - log)).square()
+    rounded = one_rounding(precision.working) + (F32 * (pins.FUNCTION_UNITS - log)).square()
     subnormal = (underflow(precision.working) * (-log).exp()).square()
     return Estimate(log, logits.variance + rounded + subnormal)
 
