@@ -3,15 +3,19 @@
 python -m tapgate.tools.false_alarms [-m MODEL] [-n PROMPTS] [--engine NAME]...
 """
 
+import itertools
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 import click
 import joblib
 
-from tapgate.model.errors import BadInput, TapgateError
+from tapgate.gates.verdict import Clause
+from tapgate.model.errors import TapgateError
 from tapgate.model.file import ModelFile
 from tapgate.refsets.errors import TapSetError
 from tapgate.tools.cli import options
@@ -19,8 +23,8 @@ from tapgate.tools.cli.console import notice
 from tapgate.tools.dev.false_alarms import tally
 from tapgate.tools.dev.false_alarms.cases import Case
 from tapgate.tools.dev.false_alarms.engines import ENGINES, OURS, READ_CHECKPOINTS, Setup
-from tapgate.tools.dev.false_alarms.runs import Job, RunRecord, run
-from tapgate.tools.fixture import tiny_model
+from tapgate.tools.dev.false_alarms.models import FIXTURES, write_checkpoint, write_fixture
+from tapgate.tools.dev.false_alarms.runs import Job, RunRecord, our_clauses, run
 
 MAX_ROWS = 40
 _COUNT = click.IntRange(min=1)
@@ -31,14 +35,25 @@ def prompts(model: ModelFile, count: int, seed: int) -> list[list[int]]:
     return [list(Case.drawn(model, seed + index, MAX_ROWS).prompt) for index in range(count)]
 
 
-def write_fixtures(folder: Path) -> list[Path]:
-    """A model with one channel 1,000 times the rest, and one with the statistics of the released weights."""
-    outliers = tiny_model(folder / "outliers.gguf", outliers=True, vocab=1024)
-    realistic = tiny_model(folder / "realistic.gguf", realistic=True, vocab=1024)
-    return [outliers.path, realistic.path]
+def clauses_by_prompt(model: ModelFile, device: str, count: int, seed: int) -> list[list[Clause]]:
+    """Our own engine's clauses on those prompts."""
+    return [our_clauses(model, Case.drawn(model, seed + index, MAX_ROWS), Setup(device)) for index in range(count)]
 
 
-def run_all(jobs: Sequence[Job], processes: int, log: Path | None) -> list[RunRecord]:
+def planned(
+    given: ModelFile, fixtures: bool, engines: Sequence[str], seeds: range, max_rows: int, setup: Setup, folder: Path
+) -> Iterator[Job]:
+    """Each engine at each seed. The seed picks the model, which is written to `folder` when it is first needed."""
+    names = [None, None, *FIXTURES] if fixtures else [None]
+    fixture, checkpoint = cache(write_fixture), cache(write_checkpoint)
+    for seed, engine in itertools.product(seeds, engines):
+        name = names[seed % len(names)]
+        model = fixture(folder, name) if name else given
+        converted = checkpoint(folder, model) if engine in READ_CHECKPOINTS and not model.is_checkpoint else None
+        yield Job(engine, seed, max_rows, model.path, model.draft_path, converted, setup)
+
+
+def run_all(jobs: Iterable[Job], processes: int, log: Path | None) -> list[RunRecord]:
     """Run the jobs that the log does not hold yet, and return its records with theirs."""
     records = tally.read_log(log) if log else []
     done = {(record.engine, record.seed) for record in records}
@@ -54,16 +69,16 @@ def run_all(jobs: Sequence[Job], processes: int, log: Path | None) -> list[RunRe
 @click.command()
 @options.model_options
 @options.device_option
-@click.option("-n", "--count", type=_COUNT, default=20, show_default=True, help="Prompts for each engine.")
-@click.option("--seed", type=int, default=0, help="Seed of the first prompt. Each later one takes the next.")
+@click.option("-n", "--count", type=click.IntRange(min=0), default=20, show_default=True, help="Runs of each engine.")
+@click.option("--seed", type=int, default=0, help="Seed of the first run. Each later one takes the next.")
 @click.option(
     "--engine", "engines", type=click.Choice([OURS, *ENGINES]), multiple=True, default=[OURS], help="Repeatable."
 )
 @click.option("--max-rows", type=_COUNT, default=MAX_ROWS, show_default=True, help="Length of the longest prompt.")
-@click.option("--fixtures", is_flag=True, help="Run two seeds in five on generated models with outliers.")
-@click.option("--checkpoint", type=options.PATH, metavar="DIR", help="The model for transformers and mlx.")
+@click.option("--fixtures", is_flag=True, help="Run three seeds in five on generated models with loud channels.")
 @click.option("--llama", type=options.PATH, metavar="DIR", help="A build of llama.cpp, as for `tapgate dump`.")
 @click.option("-j", "--jobs", "processes", type=_COUNT, default=1, show_default=True, help="Processes.")
+@click.option("--seconds", type=_COUNT, help="Queue no more runs after this long.")
 @click.option("--log", type=options.PATH, metavar="FILE", help="Add each run to this file, and skip those in it.")
 def command(
     model: ModelFile,
@@ -73,25 +88,17 @@ def command(
     engines: Sequence[str],
     max_rows: int,
     fixtures: bool,
-    checkpoint: Path | None,
     llama: Path | None,
     processes: int,
+    seconds: int | None,
     log: Path | None,
 ) -> None:
     """Judge seeded runs of right engines, and count those that fail. The default is tapgate's own engine."""
-    if checkpoint is None and (needy := set(engines).intersection(READ_CHECKPOINTS)):
-        raise BadInput(f"{min(needy)} runs a checkpoint: give --checkpoint DIR")
-    given = (model.path, model.draft_path)
+    start, seeds = time.monotonic(), range(seed, seed + count)
     with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
-        models = [given] * 3 + [(path, None) for path in (write_fixtures(Path(folder)) if fixtures else ())]
-        jobs = []
-        for own_seed in range(seed, seed + count):
-            for engine in engines:
-                path, draft = (
-                    (checkpoint, None) if checkpoint and engine in READ_CHECKPOINTS else models[own_seed % len(models)]
-                )
-                jobs.append(Job(engine, own_seed, max_rows, path, draft, Setup(device, llama)))
-        records = run_all(jobs, processes, log)
+        jobs = planned(model, fixtures, engines, seeds, max_rows, Setup(device, llama), Path(folder))
+        in_time = itertools.takewhile(lambda _: seconds is None or time.monotonic() - start < seconds, jobs)
+        records = run_all(in_time, processes, log)
     click.echo("\n".join(tally.summary(records)))
     sys.exit(tally.alarms(records) > 0)
 

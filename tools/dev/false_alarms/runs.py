@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tapgate.gates.compare import compare
 from tapgate.gates.request import Request
+from tapgate.gates.verdict import Clause
 from tapgate.model.device import select_device
 from tapgate.model.file import ModelFile, open_model
 from tapgate.tools.dev.false_alarms.cases import Case
@@ -21,6 +22,7 @@ class Job:
     max_rows: int
     model: Path
     draft: Path | None = None
+    checkpoint: Path | None = None  # to run in place of the model, which still gives the prompt its tokens
     setup: Setup = field(default_factory=Setup)
 
 
@@ -42,10 +44,14 @@ def run(job: Job) -> RunRecord:
     model = _opened(job.model, job.draft)
     case = Case.drawn(model, job.seed, job.max_rows)
     about = f"{job.model.name}, {len(case.prompt)} rows of {case.text}"
+    if job.checkpoint:
+        model = _opened(job.checkpoint)
     if job.engine == OURS:
-        return RunRecord(job.engine, job.seed, len(case.prompt), about, _our_alarms(model, case, job.setup))
+        clauses = our_clauses(model, case, job.setup)
+        alarms = [f"{clause.name}: {clause.failure.message}" for clause in clauses if clause.failure]
+        return RunRecord(job.engine, job.seed, len(case.prompt), about, alarms)
     taps, how = ENGINES[job.engine](model, case, job.setup)
-    result = compare(case.seen(taps, model.spec), model, device="cpu", blind_spots=False)
+    result = compare(case.seen(taps, model.spec), model, device=job.setup.device, blind_spots=False)
     return RunRecord(
         job.engine,
         job.seed,
@@ -57,10 +63,10 @@ def run(job: Job) -> RunRecord:
     )
 
 
-def _our_alarms(model: ModelFile, case: Case, setup: Setup) -> list[str]:
+def our_clauses(model: ModelFile, case: Case, setup: Setup) -> list[Clause]:
+    """The `taps` gate's clauses, with llama.cpp's taps of this case as the reference set."""
     device = select_device(setup.device)
     from tapgate.gates.taps.gate import gate_sets  # imports Triton, so only once the device is chosen
 
     reference, _ = llama_cpp(model, case, Setup("auto" if device.is_gpu else "cpu", setup.llama))
-    (clauses,) = gate_sets(Request(model, device), [reference])
-    return [f"{clause.name}: {clause.failure.message}" for clause in clauses if clause.failure]
+    return gate_sets(Request(model, device), [reference])[0]

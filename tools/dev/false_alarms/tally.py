@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tapgate.model.errors import BadInput
+from tapgate.tools.cli.table import table
 from tapgate.tools.dev.false_alarms.runs import RunRecord
 
 
@@ -33,11 +34,10 @@ def run_lines(record: RunRecord) -> Iterator[str]:
 
 
 def summary(records: Sequence[RunRecord]) -> Iterator[str]:
-    yield f"{'engine':14}{'runs':>6}{'rows':>10}{'inconclusive':>14}{'alarms':>8}"
-    for engine in sorted({record.engine for record in records}):
-        own = [record for record in records if record.engine == engine]
-        rows, unsure = sum(record.rows for record in own), sum(record.inconclusive for record in own)
-        yield f"{engine:14}{len(own):6,}{rows:10,}{unsure:14,}{alarms(own):8,}"
+    engines = sorted({record.engine for record in records})
+    groups = {engine: [record for record in records if record.engine == engine] for engine in engines}
+    header = ("Engine", "Runs", "Rows", "Longest", "Inconclusive", "Alarms", "Row band", "Pooled tests")
+    yield from table(header, [[title, *_cells(own)] for title, own in groups.items()])
     for test in sorted({test for record in records for test in record.margins}):
         closest = max((record for record in records if test in record.margins), key=lambda r: r.margins[test][0])
         share, tap = closest.margins[test]
@@ -47,6 +47,17 @@ def summary(records: Sequence[RunRecord]) -> Iterator[str]:
 
 def alarms(records: Sequence[RunRecord]) -> int:
     return sum(bool(record.alarms) for record in records)
+
+
+def _cells(records: Sequence[RunRecord]) -> list[str]:
+    """The counts, and then the largest share of its limit that a row took, and that a pooled test took."""
+    rows = [record.rows for record in records]
+    counts = (len(records), sum(rows), max(rows), sum(record.inconclusive for record in records), alarms(records))
+    shares: tuple[list[float], list[float]] = [], []
+    for record in records:
+        for test, (share, _) in record.margins.items():
+            shares[test != "row band"].append(share)
+    return [*(f"{count:,}" for count in counts), *(f"{max(own):.2f}" if own else "" for own in shares)]
 
 
 def _reproduce(record: RunRecord) -> str:
