@@ -1,6 +1,6 @@
 """A fault, and the usual ways in which one changes an op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,11 +46,12 @@ class Fault:
     def inject(self, model: ModelFile) -> tuple[tuple[Stage, ...], set[str]]:
         """The faulty graph, and the names of the nodes that differ."""
         changed = self.changed_nodes(model)
-        stages = (
-            replace(stage, nodes=tuple(changed.get(node.name, node) for node in stage.nodes))
-            for stage in taps.stages(model.spec)
-        )
-        return tuple(stages), set(changed)
+        return with_nodes(taps.stages(model.spec), changed), set(changed)
+
+
+def with_nodes(stages: Sequence[Stage], changed: Mapping[str, Node]) -> tuple[Stage, ...]:
+    """The graph with these nodes in place of their namesakes."""
+    return tuple(replace(s, nodes=tuple(changed.get(node.name, node) for node in s.nodes)) for s in stages)
 
 
 def instead(wrong: Op) -> Change:
