@@ -1,10 +1,12 @@
 """Which taps a dump keeps, and their shapes. All of it follows from the oracle's graph."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 from tapgate.gates.oracle.graph.nodes import Role
 from tapgate.gates.oracle.taps import stages, tap_nodes
 from tapgate.model.spec import Spec
+from tapgate.refsets.foreign.widths import stem_of
 from tapgate.refsets.steps import Step
 from tapgate.tools.dump.script import fed_positions
 
@@ -18,6 +20,18 @@ def all_taps(spec: Spec, graph: str) -> dict[str, tuple[int, ...]]:
     if graph == "draft":  # llama.cpp has never named the draft's attention gate, so no set holds it
         nodes = [node for node in nodes if node.op != "gate_sigmoid"]
     return {node.name: node.shape if node.state else (ROWS, *node.shape) for node in nodes}
+
+
+def tap_of(spec: Spec, op: str, layer: int) -> str | None:
+    """The tap of this op in a trunk layer or the draft, or else outside the layers. The op may be a tap's own stem."""
+    names = _taps_by_op(spec)
+    return names.get((op, layer)) or (names.get((op, -1)) if layer < spec.layers else None)
+
+
+@cache
+def _taps_by_op(spec: Spec) -> dict[tuple[str, int], str]:
+    nodes = [(node, stage.layer) for stage in stages(spec) for node in stage.nodes if node.role is not Role.HIDDEN]
+    return {(op, layer): node.name for node, layer in nodes for op in (node.op, stem_of(node.name))}
 
 
 class _Chosen:

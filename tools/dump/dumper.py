@@ -164,7 +164,7 @@ def _run(
     steps = [s if s.graph == "trunk" or spec.layers in chosen else replace(s, tapped=False) for s in script.steps]
     _check_steps(steps, engine)
     wanted = wanted_taps(steps, spec, chosen, script.pairing)
-    hidden_rows = HiddenRows(steps, script.pairing, spec.width)
+    hidden_rows = HiddenRows(steps, script.pairing, spec.residual_width)
     kept: set[str] = set()
     with engine.start(model, steps, progress) as session:
         for index, planned in enumerate(steps):

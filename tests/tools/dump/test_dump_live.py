@@ -45,7 +45,7 @@ def assert_same_taps(part, whole):
 def assert_explained(taps, path=defaults.MODEL):
     """Every tap follows from what the set stores, so the oracle takes none on trust."""
     (outcome,) = Judge(open_model(path)).judge(Run(taps, LLAMA_CPP, pairing=taps.info.pairing, spans=False))
-    assert (outcome.clause("explained").verdict, outcome.failure, list(outcome.given)) == ("pass", None, [])
+    assert (outcome.clause("explained").verdict, outcome.failure, list(outcome.unjudged)) == ("pass", None, [])
 
 
 @pytest.fixture(scope="module")

@@ -1,81 +1,97 @@
-"""Which taps a node of llama.cpp's graph gives. Names repeat, are missing or differ by build, so some go by op."""
+"""Turning the nodes of llama.cpp's graph into taps. `rules.py` says how, for each architecture."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tapgate.model.spec import Spec
 from tapgate.refsets.steps import Step
+from tapgate.tools.dump.catalog import tap_of
 from tapgate.tools.dump.llama.node import GgmlNode
 
 Found = tuple[str, Callable[[], np.ndarray]]  # a tap's name, and a way to read it in any shape that keeps its order
 
-# The draft's nodes that have no name: their op, part of their first operand's name, and their tap.
-_UNNAMED = (
-    ("MUL_MAT", ".attn_k.weight", "mtp_Kcur_proj"),
-    ("ROPE", "mtp_Qcur_normed-", "mtp_Qcur"),
-    ("ROPE", "mtp_Kcur_normed-", "mtp_Kcur"),
-    ("MUL", "mtp_attn_pregate-", "mtp_attn_gated"),
-    ("MUL_MAT", ".ffn_gate_inp_shexp.weight", "shared_expert_gate"),
-)
-_STATE_CACHE = re.compile(r"cache_s_l(\d+)")
-_OUTPUT_PROJECTION = re.compile(r"blk\.(\d+)\.ssm_out\.weight")
+
+@dataclass(frozen=True)
+class Sizes:
+    """What it takes to find a tap inside a node."""
+
+    spec: Spec
+    start: int  # the step's first position
+    rows: int
+    sequences: int  # of the context
 
 
-def taps_of(node: GgmlNode, step: Step, spec: Spec, sequences: int) -> Iterator[Found]:
-    """The taps that this node could give. Most nodes give a name that nobody asks for."""
-    if step.graph == "draft":
-        yield from _draft_taps(node, step, spec)
-    else:
-        yield from _trunk_taps(node, step, spec)
-        yield from _unnamed_delta_taps(node, spec, sequences)
+Reader = Callable[[GgmlNode, Sizes], np.ndarray]
 
 
-def _trunk_taps(node: GgmlNode, step: Step, spec: Spec) -> Iterator[Found]:
-    stem, layer, window = node.stem, node.layer, spec.conv_width - 1
-    if stem == "Kcur" and node.op != "ROPE":
-        yield f"Kcur_proj-{layer}", node.read
-    elif stem == "Vcur" and node.op != "RESHAPE":
-        return  # the same values come again, split by head
-    elif stem == "conv_states":
-        yield node.name, lambda: node.read().reshape(-1, window).T
-    elif stem == "conv_input":
-        yield f"conv_state_last-{layer}", lambda: node.read().reshape(-1, window + step.rows)[:, -window:].T
-    elif stem in ("q_conv_predelta", "k_conv_predelta") and node.op == "REPEAT":
-        yield node.name, node.first.read  # a backend with no fused delta rule repeats them for each value head
-    elif stem == "h_pre_norm":
-        yield f"l_out-{spec.layers - 1}", node.read
-    elif stem == "result_norm" and node.op == "MUL":
-        yield "h_nextn", node.read  # a build that names `h_nextn` gives this name to a selection of its rows
-    elif stem not in ("new_state", "conv_state_last"):
-        yield node.name, node.read
+def whole(node: GgmlNode, sizes: Sizes) -> np.ndarray:
+    return node.read()
 
 
-def _unnamed_delta_taps(node: GgmlNode, spec: Spec, sequences: int) -> Iterator[Found]:
-    if node.op == "CPY" and node.first.op != "GET_ROWS" and (cache := _STATE_CACHE.fullmatch(node.viewed.name)):
-        # The cache holds each sequence's newest state first, and then the older ones that a rollback returns to.
-        size = spec.value_heads * spec.delta_dim**2
-        if node.offset < sequences * size:
-            yield f"new_state-{cache[1]}", lambda: node.read_first(size)
-    projection = _OUTPUT_PROJECTION.search(node.first.name)
-    if node.op == "MUL_MAT" and projection and "final_output" not in node.second.name:
-        yield f"final_output-{projection[1]}", node.second.read
+@dataclass(frozen=True)
+class Rule:
+    """A node that fits gives the tap of the oracle's `op`, in the node's layer.
+
+    `name`, `first` and `second` are regular expressions for the stems of the node and of its operands. A node that
+    fits a rule with a `name` does not also give the tap of that name, so a rule with no `op` drops it.
+    """
+
+    op: str | None
+    name: str = ""
+    ggml_op: str = ""
+    first: str = ""
+    second: str = ""
+    nth: int | None = None  # among the layer's nodes that fit, from 0
+    when: Callable[[GgmlNode, Sizes], bool] = lambda node, sizes: True
+    read: Reader = whole
+
+    def fits(self, node: GgmlNode, sizes: Sizes) -> bool:
+        patterns = (self.name, self.ggml_op, self.first, self.second)
+        texts = (node.stem, node.op, node.first.stem, node.second.stem)
+        matched = all(not pattern or re.fullmatch(pattern, text) for pattern, text in zip(patterns, texts, strict=True))
+        return matched and self.when(node, sizes)
 
 
-def _draft_taps(node: GgmlNode, step: Step, spec: Spec) -> Iterator[Found]:
-    if node.name in ("h_nextn", "result_output"):
-        yield f"draft.{node.name}", node.read
-    elif node.name == "mtp_shared_head_norm" and node.op == "MUL":
-        yield "draft.h_nextn", node.read
-    elif node.stem == "h_pre_norm":
-        yield f"mtp_post_ffn-{spec.layers}", node.read
-    elif node.stem == "wqkv":
-        first, width = 2 * spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        yield f"mtp_Kcur_proj-{spec.layers}", lambda: node.read().reshape(step.rows, -1)[:, first : first + width]
-    elif node.layer is not None:
-        yield node.name, node.read
-    else:
-        for op, operand, stem in _UNNAMED:
-            if node.op == op and operand in node.first.name:
-                yield f"{stem}-{spec.layers}", node.read
+@dataclass(frozen=True)
+class GraphRules:
+    """How to read one graph. A node that no rule names gives the tap of its own name, if there is one."""
+
+    rules: tuple[Rule, ...]
+    all_logits: bool = False  # some taps are computed only for the rows that give logits
+
+
+class Namer:
+    """Names one step's nodes, in the order that they are computed."""
+
+    def __init__(self, spec: Spec, graph: GraphRules, step: Step, sequences: int) -> None:
+        self._rules, self._sizes = graph.rules, Sizes(spec, step.start, step.rows, sequences)
+        self._draft = step.graph == "draft"
+        self._layer = -1  # of the last node
+        self._fitted: Counter[tuple[Rule, int]] = Counter()
+
+    def taps_of(self, node: GgmlNode) -> Iterator[Found]:
+        self._layer, renamed = self._layer_of(node), False
+        for rule in self._rules:
+            if rule.fits(node, self._sizes):
+                renamed |= bool(rule.name)
+                if rule.op and rule.nth in (None, self._fitted[rule, self._layer]):
+                    yield from self._found(rule.op, rule.read, node)
+                self._fitted[rule, self._layer] += 1
+        if not renamed:
+            yield from self._found(node.stem, whole, node)
+
+    def _layer_of(self, node: GgmlNode) -> int:
+        if self._draft:
+            return self._sizes.spec.layers
+        if node.layer is not None:
+            return node.layer
+        return max(self._layer, *(related.layer or 0 for related in (node.first, node.second, node.viewed)))
+
+    def _found(self, op: str, reader: Reader, node: GgmlNode) -> Iterator[Found]:
+        if name := tap_of(self._sizes.spec, op, self._layer):
+            yield name, partial(reader, node, self._sizes)

@@ -9,19 +9,30 @@ from tapgate.model.errors import BadInput
 from tapgate.tools.dump.llama.shim import Command, Shim
 
 _DTYPES = {"f32": np.dtype(np.float32), "i32": np.dtype(np.int32)}
-_LAYERED = re.compile(r"(.+)-(\d+)")
+_COPY = re.compile(r"[^#]+#(.+)#\d+")  # of a tensor that another backend holds
+_NAMES = (
+    re.compile(r"(?P<stem>.+)-(?P<layer>\d+)"),
+    re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<stem>.+)\.weight"),
+    re.compile(r"(?P<stem>cache_\w)_l(?P<layer>\d+)"),
+)
 _FIELDS = 7  # that describe one tensor
 
 
+def _stem_and_layer(name: str) -> tuple[str, int | None]:
+    name = copy[1] if (copy := _COPY.fullmatch(name)) else name
+    for pattern in _NAMES:
+        if found := pattern.fullmatch(name):
+            return found["stem"], int(found["layer"]) if found["layer"] else None
+    return name, None
+
+
 class GgmlTensor:
-    """`Kcur-3` has the stem `Kcur` and the layer 3. A copy made between backends has its name inside a longer one."""
+    """`Kcur-3`, `blk.3.attn_k.weight` and `cache_s_l3` are in layer 3, with the stems Kcur, attn_k and cache_s."""
 
     def __init__(self, shim: Shim, fields: Sequence[str]) -> None:
         self._shim = shim
         self.name, self.op, self._address, self._type, self._offset, self._shape, self._strides = fields
-        layered = _LAYERED.fullmatch(self.name)
-        self.stem: str = layered[1] if layered else self.name
-        self.layer: int | None = int(layered[2]) if layered else None
+        self.stem, self.layer = _stem_and_layer(self.name)
 
     @property
     def offset(self) -> int:

@@ -40,6 +40,17 @@ class LlamaGpu:
     description: str
 
 
+@dataclass(frozen=True)
+class Settings:
+    """Where and how llama.cpp runs a model."""
+
+    gpus: list[LlamaGpu]
+    n_gpu_layers: int
+    n_cpu_moe: int
+    flash_attention: bool
+    threads: int
+
+
 class Shim:
     """A running shim. Handles of models, contexts and tensors are addresses in its memory."""
 
