@@ -51,7 +51,7 @@ class Case:
 
 def _prompt(model: ModelFile, text: str, rows: int, rng: random.Random) -> tuple[int, ...]:
     if text == "source":
-        source = _source(model)
+        source = source_tokens(model)
         start = rng.randrange(len(source))
         return tuple(source[(start + row) % len(source)] for row in range(rows))
     period = {"one token": 1, "a few tokens": rng.randint(2, 12)}.get(text, rows)
@@ -60,7 +60,7 @@ def _prompt(model: ModelFile, text: str, rows: int, rng: random.Random) -> tuple
 
 
 @cache
-def _source(model: ModelFile) -> list[int]:
+def source_tokens(model: ModelFile) -> list[int]:
     """Real text that every machine has."""
     return Tokenizer(model.metadata).encode(inspect.getsource(argparse))
 

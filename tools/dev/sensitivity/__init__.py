@@ -1,0 +1,1 @@
+"""Measuring which faults `compare` catches."""
