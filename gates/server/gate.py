@@ -103,7 +103,7 @@ def _judge(request: Request, api: Api, transcript: Transcript, precision: Precis
     depth = min(draft_on.depth_in_use(texts, request.depth), DEEPEST)
     drafted = [] if no_draft else [(text, depth) for text in texts] + [(text, 1) for text in transcript.sampled]
     predictor, predictions = _run_oracle(request, api, transcript, drafted, precision)
-    noise = Noise(predictions, has_experts=bool(request.model.spec.experts), guessed_tokens=api.guesses_tokens)
+    noise = Noise(predictions, has_choices=predictor.has_choices, guessed_tokens=api.guesses_tokens)
     judge = RowJudge(noise)
 
     clauses = model.model_is_right(rows_of(transcript.baseline), predictions, judge)

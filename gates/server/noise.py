@@ -137,11 +137,11 @@ class Bands:
 
 
 class Noise:
-    def __init__(self, predictions: Predictions, has_experts: bool, guessed_tokens: bool = False) -> None:
+    def __init__(self, predictions: Predictions, has_choices: bool, guessed_tokens: bool = False) -> None:
         """A token that is guessed from text can be the wrong one, so then no single row fails a server."""
         self._exact = predictions.exact
         imitated = Errors.of(map(_as_a_server, predictions.imitated.items()), predictions.exact)
-        tail_floor = pins.SERVER_ROUTING_FLOOR if has_experts else 0.0
+        tail_floor = pins.SERVER_ROUTING_FLOOR if has_choices else 0.0
         self.logprobs = Bands("logprob error", sizes(imitated.logprobs), pins.SERVER_FLOOR, tail_floor)
         # Most margins are 0, and the rest are near-ties: the difference of two logprobs' errors.
         floor = 2 * self.logprobs.narrowest

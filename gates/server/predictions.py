@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tapgate.gates.oracle import taps
 from tapgate.gates.oracle.arithmetic.rounded import Casts, Rounding
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.forward import EXACT, Oracle, Variant
+from tapgate.gates.oracle.graph.nodes import Role
 from tapgate.gates.server.queries import Logprobs, Row, ServerCompletion, Tokens
 from tapgate.model.file import ModelFile
 from tapgate.refsets.steps import Step
@@ -35,6 +37,11 @@ class Predictor:
 
     def __init__(self, model: ModelFile, device: str, pairing: str) -> None:
         self.model, self._oracle, self._pairing = model, Oracle(model, device, kept=SHARED_WEIGHTS), pairing
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether the model takes a top k inside, as of experts, where rounding can flip a near-tie."""
+        return any(node.role is Role.CHOICE for node, _ in taps.nodes_by_name(self.model.spec).values())
 
     def predict(
         self,
@@ -64,7 +71,8 @@ class Predictor:
     def _hidden(self, steps: Sequence[Step], variants: Sequence[Variant]) -> list[dict[Place, Tensor]]:
         """For each variant, the rows that the head takes."""
         hidden: list[dict[Place, Tensor]] = [{} for _ in variants]
-        keep = {"h_nextn" if step.graph == "trunk" else "draft.h_nextn" for step in steps}
+        nodes = (node for graph in {step.graph for step in steps} for node in taps.tap_nodes(self.model.spec, graph))
+        keep = {node.inputs[0] for node in nodes if node.role is Role.HEAD}
         for _, chunk, values in self._oracle.stream(steps, keep, self._pairing, variants):
             assert chunk.step is not None
             for own, value in zip(hidden, values, strict=True):

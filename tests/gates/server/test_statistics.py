@@ -44,7 +44,7 @@ def test_heavy_tailed_noise_at_the_limit_raises_no_alarm():
 
 @pytest.mark.parametrize("kind", ["logprobs", "margins"])
 def test_stated_sensitivity_is_caught_and_a_third_of_it_is_not(predictions, kind):
-    noise, random = Noise(predictions, has_experts=False), np.random.default_rng(3)
+    noise, random = Noise(predictions, has_choices=False), np.random.default_rng(3)
 
     def errors(size):
         rows = []
@@ -61,11 +61,11 @@ def test_stated_sensitivity_is_caught_and_a_third_of_it_is_not(predictions, kind
 def test_one_nan_fails(predictions):
     rows = [Row(context, None, {0: logprobs[0]}) for context, logprobs in predictions.exact.items()]
     rows[7].logprobs[0] = math.nan
-    assert Noise(predictions, has_experts=True).worst(Errors.of(rows, predictions.exact)).fails
+    assert Noise(predictions, has_choices=True).worst(Errors.of(rows, predictions.exact)).fails
 
 
 def test_sampling_test_has_its_stated_power(predictions):
-    noise, random = Noise(predictions, has_experts=False), np.random.default_rng(5)
+    noise, random = Noise(predictions, has_choices=False), np.random.default_rng(5)
     kept = np.where(np.sort(LOGITS)[:, [-SAMPLED.top_k]] <= LOGITS, LOGITS / SAMPLED.temperature, -np.inf)
     proposed = np.eye(VOCAB)[list(predictions.proposals.values())]
 
