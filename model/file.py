@@ -24,6 +24,9 @@ from tapgate.model.spec import Spec
 
 __all__ = ["ModelFile", "Saved", "Stored", "open_model"]
 
+# The fields of `Spec` in which a draft's own file may differ from its model's.
+_FREE_IN_A_DRAFT = ("has_draft", "context", "key_blocks", "draft_key_block", "ngram")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ModelFile:
@@ -53,8 +56,8 @@ class ModelFile:
 
     @property
     def value_head_order(self) -> Literal["tiled", "grouped"]:
-        """The order of the delta layers' value heads in an engine that runs these files. The oracle's is tiled."""
-        return "grouped" if self.is_checkpoint else "tiled"
+        """The order of the delta layers' value heads in an engine that runs these files. The oracle's is GGUF's."""
+        return "grouped" if self.is_checkpoint or self.spec.grouped_value_heads else "tiled"
 
     def activation_quant_of(self, name: str) -> ActivationQuant:
         """How the engine quantizes the input of this matrix. It is empty for GGUF and for weight-only schemes."""
@@ -72,7 +75,7 @@ class ModelFile:
             )
 
     def raw(self, name: str) -> np.ndarray:
-        """Packed rows as uint8 `[..., row_bytes]`: mapped read-only, and strided if the file fuses the tensor."""
+        """Packed rows as uint8 `[..., row_bytes]`: mapped read-only, and strided or copied if the file fuses it."""
         tensor = self.tensors[name]
         if not isinstance(tensor, Stored):
             raise BadInput(f"{name} has no GGUF rows, because this model is a checkpoint")
@@ -120,7 +123,10 @@ def from_checkpoint(checkpoint: Checkpoint) -> ModelFile:
 
 def from_gguf(header: Header, contents: Contents, draft: str | os.PathLike[str] | None = None) -> ModelFile:
     """The model of a file that has been read and has a trunk."""
-    draft_paths, drafted = ((), contents.draft) if draft is None else _separate_draft(Path(draft), contents.spec)
+    draft_paths: tuple[Path, ...] = ()
+    spec, drafted = contents.spec, contents.draft
+    if draft is not None:
+        draft_paths, spec, drafted = _separate_draft(Path(draft), spec)
     tensors = contents.outer | contents.layers | drafted
     if drafted:
         for name, shared in _draft_fallbacks(contents.spec).items():
@@ -128,7 +134,7 @@ def from_gguf(header: Header, contents: Contents, draft: str | os.PathLike[str] 
     return ModelFile(
         path=header.paths[0],
         draft_path=draft_paths[0] if draft_paths else None,
-        spec=replace(contents.spec, has_draft=bool(drafted)),
+        spec=spec,
         metadata=header.metadata,
         tensors=tensors,
         no_draft_reason=None if drafted else contents.no_draft_reason,
@@ -147,14 +153,14 @@ def _draft_fallbacks(spec: Spec) -> dict[str, str]:
     return ARCHITECTURES[spec.architecture].draft_fallbacks(spec)
 
 
-def _separate_draft(path: Path, target: Spec) -> tuple[tuple[Path, ...], dict[str, Stored]]:
+def _separate_draft(path: Path, target: Spec) -> tuple[tuple[Path, ...], Spec, dict[str, Stored]]:
     """A draft from its own file. As in llama.cpp, it prefers that file's embedding, norm and head to the target's."""
     header, contents = _read(path)
     if not contents.draft:
         raise BadInput(f"{shown(path, 4096)}: cannot be the draft: {contents.no_draft_reason}")
     ours, theirs = asdict(target), asdict(contents.spec)
     for key in ours:
-        if key not in ("has_draft", "context") and ours[key] != theirs[key]:
+        if key not in _FREE_IN_A_DRAFT and ours[key] != theirs[key]:
             raise BadInput(
                 f"{shown(path, 4096)}: this draft is for another model: "
                 f"its {key} is {shown(theirs[key])}, and the model's is {shown(ours[key])}"
@@ -164,4 +170,4 @@ def _separate_draft(path: Path, target: Spec) -> tuple[tuple[Path, ...], dict[st
     for name, shared in _draft_fallbacks(target).items():
         if name not in draft and (stored := contents.outer.get(shared)):
             draft[name] = renamed.setdefault(stored.name, replace(stored, name=name))
-    return header.paths, draft
+    return header.paths, replace(target, has_draft=True, draft_key_block=contents.spec.draft_key_block), draft

@@ -100,6 +100,7 @@ class Spec:
     expert_scale: float  # multiplies the renormalised routing weights
     ffn_width: int  # of the shared expert, or of the dense FFN
 
+    grouped_value_heads: bool = False  # value head h reads key head h div their ratio, not h mod the key heads
     delta_gate: Literal["silu", "sigmoid"] = "silu"  # of a delta layer's output
     streams: Streams | None = None
     indexer: Indexer | None = None

@@ -104,6 +104,7 @@ MODELS: dict[str, Callable[[], ModelFile]] = {
     "dense": dense,
     "YaRN": with_yarn,
     "3 value heads per key head": with_three_value_heads,
+    "grouped value heads": lambda: with_spec(embedded(), architecture="qwen3next", grouped_value_heads=True),
 }
 AWKWARD = "awkward sizes"  # the taps gate's second model, which comes with the request
 

@@ -108,8 +108,8 @@ def gated_deltanet(layer: Layer, x: Node) -> Node:
     q = layer.tap("q_conv_predelta", lambda c, qkv: unit_heads(c, qkv[:, :keys]), qkv, **unit)
     k = layer.tap("k_conv_predelta", lambda c, qkv: unit_heads(c, qkv[:, keys : 2 * keys]), qkv, **unit)
 
-    # v is the rest of qkv. There are more value heads than key heads, and GGUF stores them tiled.
-    rule = DeltaRule(share_heads=ops.tile_heads)
+    # v is the rest of qkv. There are more value heads than key heads, and GGUF tiles them, except in qwen3next.
+    rule = DeltaRule(share_heads=ops.group_heads if spec.grouped_value_heads else ops.tile_heads)
     out = layer.delta_rule("attn_output", rule, q, k, qkv, gate, beta, state_in="state_predelta", state_out="new_state")
     out = layer.tap("final_output", gated_norm, out, z, kind=Kind.NORM, weight="ssm_norm.weight")
     return layer.linear("linear_attn_out", out, "ssm_out.weight", spec.width)

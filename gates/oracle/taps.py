@@ -8,7 +8,11 @@ from tapgate.gates.oracle.graph.nodes import Node, Role, Stage
 from tapgate.model.errors import BadInput
 from tapgate.model.spec import Spec
 
-ARCHITECTURES: dict[str, Callable[[Spec], tuple[Stage, ...]]] = {"qwen35": qwen35.stages, "qwen35moe": qwen35.stages}
+ARCHITECTURES: dict[str, Callable[[Spec], tuple[Stage, ...]]] = {
+    "qwen35": qwen35.stages,
+    "qwen35moe": qwen35.stages,
+    "qwen3next": qwen35.stages,
+}
 
 
 def stages(spec: Spec) -> tuple[Stage, ...]:

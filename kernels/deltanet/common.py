@@ -24,6 +24,7 @@ class DeltaLayer:
     eps: float
     states: Tensor  # [slots, ring, value heads, k, v]: the state after position p is at p % ring
     history: Tensor  # [slots, ring, channels]: the conv's input at position p is at p % ring
+    grouped: bool = False  # value heads are grouped by key head, not tiled over the key heads
 
     @property
     def dim(self) -> int:
@@ -36,6 +37,10 @@ class DeltaLayer:
     @property
     def key_heads(self) -> int:
         return (self.conv.shape[1] // self.dim - self.value_heads) // 2
+
+    @property
+    def adjacent(self) -> int:
+        return self.value_heads // self.key_heads if self.grouped else 1
 
     @property
     def constants(self) -> dict[str, int]:
@@ -55,9 +60,9 @@ class DeltaRows:
 
 
 @inline
-def key_head_of(value_head: tl.tensor, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr) -> tl.tensor:
-    """GGUF stores value heads tiled over the key heads."""
-    return value_head % KEY_HEADS
+def key_head_of(value_head: tl.tensor, KEY_HEADS: tl.constexpr, ADJACENT: tl.constexpr) -> tl.tensor:
+    """`ADJACENT` neighbours share a key head: 1 if value heads are tiled, and the whole group if they are grouped."""
+    return value_head // ADJACENT % KEY_HEADS
 
 
 @inline

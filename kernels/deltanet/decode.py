@@ -77,6 +77,7 @@ def delta_decode_kernel(
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ADJACENT: tl.constexpr,
     CONV_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -102,7 +103,7 @@ def delta_decode_kernel(
     if tl.program_id(0) < history_ring:
         prefetch(history + tl.program_id(0) * CHANNELS, 4 * CHANNELS, PDL)
     head = tl.minimum(tl.program_id(0) * HEADS + tl.arange(0, HEADS), VALUE_HEADS - 1)[:, None, None]
-    index, key_head = tl.arange(0, DIM), key_head_of(head, KEY_HEADS, VALUE_HEADS)
+    index, key_head = tl.arange(0, DIM), key_head_of(head, KEY_HEADS, ADJACENT)
     q_at, own = key_head * DIM + index[None, None, :], head * DIM + index[None, None, :]
     channels = (q_at, KEYS + q_at, 2 * KEYS + own)
     weights: tl.tuple = ()
@@ -178,6 +179,7 @@ def delta_decode(layer: DeltaLayer, batch: Batch, rows: DeltaRows, operand: Tens
         layer.conv, layer.dt, layer.a, layer.gain, layer.eps, layer.states, ring,
         layer.history, layer.history.shape[1], batch.slots, batch.positions, batch.starts,
         rows.convolved, rows.unit, rows.gates, rows.output, rows.gated, operand,
-        **layer.constants, CONV_WIDTH=len(layer.conv), HEADS=heads, ROWS=ROWS, TILES=cdiv(ring, ROWS), COLUMNS=columns,
+        **layer.constants, ADJACENT=layer.adjacent, CONV_WIDTH=len(layer.conv),
+        HEADS=heads, ROWS=ROWS, TILES=cdiv(ring, ROWS), COLUMNS=columns,
         LANES=lanes, num_warps=WARPS, num_stages=1, moved=layer.states[0, 0].nbytes * (batch.runs + batch.count),
     )  # fmt: skip

@@ -79,6 +79,7 @@ def delta_rule_kernel(
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ADJACENT: tl.constexpr,
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -89,7 +90,7 @@ def delta_rule_kernel(
     head = tl.minimum(tl.program_id(1) * HEADS + tl.arange(0, HEADS), VALUE_HEADS - 1)[:, None, None]
     index = tl.arange(0, DIM)[None, :, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    q_at, v_at = key_head_of(head, KEY_HEADS, VALUE_HEADS) * DIM + index, head * DIM + column
+    q_at, v_at = key_head_of(head, KEY_HEADS, ADJACENT) * DIM + index, head * DIM + column
     start = tl.load(positions)
     cell = states + tl.load(slots).to(tl.int64) * state_ring * (VALUES * DIM) + (head * DIM + index) * DIM + column
     state = tl.load(
@@ -136,7 +137,7 @@ def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows) -> None:
     launch(
         delta_rule_kernel, (layer.dim // columns, cdiv(layer.value_heads, heads)), rows.convolved, rows.unit,
         rows.gates, layer.states, layer.states.shape[1], *where, rows.output, count,
-        **layer.constants, HEADS=heads, COLUMNS=columns, STAGES=STAGES, num_warps=1,
+        **layer.constants, ADJACENT=layer.adjacent, HEADS=heads, COLUMNS=columns, STAGES=STAGES, num_warps=1,
         moved=rows.convolved.nbytes + rows.output.nbytes,
     )  # fmt: skip
     launch(

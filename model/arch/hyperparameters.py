@@ -6,6 +6,7 @@ from tapgate.model.arch.keys import Keys
 from tapgate.model.spec import Yarn
 
 MAX_BLOCKS = 4096
+MAX_HEADS = 4096
 MAX_EXPERTS = 1 << 16
 
 
@@ -82,17 +83,24 @@ def attention(keys: Keys, width: int) -> dict[str, Any]:
     return {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "attention_scale": head_dim**-0.5}
 
 
-def delta(keys: Keys) -> dict[str, Any]:
+def delta(keys: Keys, grouped: bool) -> dict[str, Any]:
     key_heads, value_heads = keys.count("ssm.group_count"), keys.count("ssm.time_step_rank")
     dim = keys.count("ssm.state_size")
+    if value_heads > MAX_HEADS:
+        raise keys.refuse("ssm.time_step_rank", f"the limit is {MAX_HEADS:,} value heads")
     if value_heads % key_heads:
         raise keys.refuse("ssm.group_count", f"it must divide the {value_heads} value heads")
     if keys.count("ssm.inner_size", value_heads * dim) != value_heads * dim:
         raise keys.refuse("ssm.inner_size", f"that contradicts {value_heads} value heads of {dim}")
-    if key_heads not in (1, value_heads) and not keys.get("ssm.v_head_reordered", True):
+    if not grouped and key_heads not in (1, value_heads) and not keys.get("ssm.v_head_reordered", True):
         raise keys.refuse("ssm.v_head_reordered", "value heads in Hugging Face's grouped order are not supported")
-    conv_width = keys.count("ssm.conv_kernel", least=2)
-    return {"key_heads": key_heads, "value_heads": value_heads, "delta_dim": dim, "conv_width": conv_width}
+    return {
+        "key_heads": key_heads,
+        "value_heads": value_heads,
+        "grouped_value_heads": grouped,
+        "delta_dim": dim,
+        "conv_width": keys.count("ssm.conv_kernel", least=2),
+    }
 
 
 def dense_ffn(keys: Keys) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from tapgate.model.arch.keys import Keys
 from tapgate.model.spec import Spec
 
 
-def read_spec(keys: Keys, ffn: Callable[[Keys], dict[str, Any]]) -> Spec:
+def read_spec(keys: Keys, ffn: Callable[[Keys], dict[str, Any]], grouped_value_heads: bool = False) -> Spec:
     width, context = keys.count("embedding_length"), keys.count("context_length")
     attention = hyperparameters.attention(keys, width)
     return Spec(
@@ -25,7 +25,7 @@ def read_spec(keys: Keys, ffn: Callable[[Keys], dict[str, Any]]) -> Spec:
         expert_scale=1.0,
         **attention,
         **hyperparameters.rope(keys, attention["head_dim"], context),
-        **hyperparameters.delta(keys),
+        **hyperparameters.delta(keys, grouped_value_heads),
         **ffn(keys),
     )
 
@@ -156,8 +156,12 @@ def origin(name: str, spec: Spec) -> Origin:
     layer, role = split_name(name)
     if role in _OUTSIDE_LAYERS:
         return _OUTSIDE_LAYERS[role]
+    return in_layer(_IN_LAYER[role], layer, spec)
+
+
+def in_layer(origin: Origin, layer: int | None, spec: Spec) -> Origin:
     prefix = "mtp.layers.0" if layer == spec.layers else f"model.layers.{layer}"
-    return replace(_IN_LAYER[role], name=f"{prefix}.{_IN_LAYER[role].name}")
+    return replace(origin, name=f"{prefix}.{origin.name}")
 
 
 MOE = Architecture(

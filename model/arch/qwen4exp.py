@@ -1,9 +1,11 @@
 """Qwen3.8-Flash-Next: qwen35moe's mixers and experts, with residual streams, an indexer and an n-gram embedding."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from tapgate.model.arch import hyperparameters, qwen35
-from tapgate.model.arch.architecture import Shapes, in_block
+from tapgate.model.arch import qwen35
+from tapgate.model.arch.architecture import Labelled, Origin, Shapes, in_block, rows_of, split_name
 from tapgate.model.arch.keys import Keys
 from tapgate.model.spec import Indexer, Ngram, Spec, Streams
 
@@ -126,14 +128,86 @@ def draft_fallbacks(spec: Spec) -> dict[str, str]:
     return {name: outer for name, outer in qwen35.draft_fallbacks(spec).items() if outer in outer_shapes(spec)}
 
 
+# GGUF's key, and config.json's or the name of an integer tensor.
+_COPIED = {
+    "hyper_connection.count": "hc_count",
+    "hyper_connection.low_rank": "hc_lowrank",
+    "attention.indexer.head_count": "indexer_n_heads",
+    "attention.indexer.key_length": "indexer_head_dim",
+    "attention.indexer.top_k": "indexer_budget",
+    "attention.compress_ratios": "indexer_compress_ratio",
+    "ple.ngram_size": "ngram_size",
+    "ple.heads_per_ngram": "heads_per_ngram",
+    "ple.conv_kernel": "ple_conv_kernel_size",
+    "ple.layer_multipliers": "layer_multipliers",
+    "ple.head_offsets": "ngram_heads_offsets",
+    "ple.head_vocab_sizes": "ngram_heads_vocab_sizes",
+}
+
+
+def config_keys(config: Mapping[str, Any], integers: Mapping[str, list[int]]) -> Labelled:
+    """As transformers reads them. Of several end tokens it takes the first, where the converter takes the last."""
+    given = {**config, **integers}
+    layers, eos = config.get("ple_layer_ids"), config.get("eos_token_id")
+    if isinstance(layers, list):
+        layers = [layer - 1 if type(layer) is int else layer for layer in layers]
+    width, heads = config.get("ple_embed_dim") or config.get("hidden_size"), integers.get("ngram_heads_offsets")
+    dim = width // len(heads) if type(width) is int and heads else None
+    return {key: (name, given.get(name)) for key, name in _COPIED.items()} | {
+        "rope.fraction": ("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)),
+        "ple.layers": ("ple_layer_ids, counted from 0,", layers),
+        "ple.eos_token_id": ("eos_token_id", eos[0] if isinstance(eos, list) and eos else eos),
+        "embedding_length_per_layer_input": ("ple_embed_dim over the n-gram heads", dim),
+    }
+
+
+def _stream_mixer_origins(prefix: str, saved: str) -> dict[str, Origin]:
+    return {
+        f"{prefix}_norm": Origin(f"{saved}.hc_norm.weight", plus_one=True),
+        f"{prefix}_down": Origin(f"{saved}.input_mix_weight_down.weight"),
+        f"{prefix}_up": Origin(f"{saved}.input_mix_weight_up.weight"),
+        f"{prefix}_inject": Origin(f"{saved}.block_inject_weight.weight"),
+    }
+
+
+_OUTSIDE_LAYERS = {
+    **_stream_mixer_origins("output_hc", "model.hyper_connection_mixer"),
+    **_stream_mixer_origins("nextn.hc_head", "mtp.hyper_connection_mixer"),
+    "nextn.eh_proj": Origin("mtp.fc_embedding.weight", beside="mtp.fc_hidden.weight"),
+}
+_IN_LAYER = {
+    **_stream_mixer_origins("hc_attn", "attn_hyper_connection"),
+    **_stream_mixer_origins("hc_ffn", "mlp_hyper_connection"),
+    **{f"indexer.{part}_norm": Origin(f"self_attn.indexer.{part}_layernorm.weight", plus_one=True) for part in "qk"},
+    **{f"ple_{part}": Origin(f"ple.{part}_proj.weight") for part in ("key", "value")},
+    **{f"ple_norm_{part}": Origin(f"ple.norm_{part}.weight", plus_one=True) for part in ("key", "query", "conv")},
+    "ple_conv1d": Origin("ple.conv1d.weight"),
+}
+_INDEXER_PROJECTIONS = ("indexer.q_proj", "indexer.k_proj")
+
+
+def origin(name: str, spec: Spec) -> Origin:
+    layer, role = split_name(name)
+    if name == TABLE and spec.ngram:
+        return qwen35.in_layer(Origin("ple.ple_embedding.ngram_embedding.weight", sharded=True), spec.ngram.layer, spec)
+    if role in _INDEXER_PROJECTIONS and spec.indexer:
+        rows = rows_of((spec.indexer.heads * spec.indexer.dim, spec.indexer.dim), (_INDEXER_PROJECTIONS.index(role),))
+        return qwen35.in_layer(Origin("self_attn.indexer.index_qk_proj.weight", rows=rows), layer, spec)
+    if role in _IN_LAYER:
+        return qwen35.in_layer(_IN_LAYER[role], layer, spec)
+    return _OUTSIDE_LAYERS.get(role) or qwen35.origin(name, spec)
+
+
 ARCHITECTURE = replace(
     qwen35.MOE,
     name="qwen4exp",
-    model_types=(),
+    model_types=("qwen4_exp", "qwen4_exp_text"),
     read_spec=read_spec,
     outer_shapes=outer_shapes,
     layer_shapes=layer_shapes,
     draft_shapes=draft_shapes,
     draft_fallbacks=draft_fallbacks,
+    origin=origin,
+    config_keys=config_keys,
     padded=(TABLE,),
 )

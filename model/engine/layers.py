@@ -69,7 +69,9 @@ def make_block(spec: Spec, index: int, part: Mapping[str, Any], caches: Caches, 
     mixer: DeltaLayer | AttentionLayer
     if is_recurrent(spec, index):
         state = (caches.state[index], caches.conv[index])
-        mixer = DeltaLayer(part["conv"], part["dt"], part["a"], part["gain"], spec.eps, *state)
+        mixer = DeltaLayer(
+            part["conv"], part["dt"], part["a"], part["gain"], spec.eps, *state, spec.grouped_value_heads
+        )
     else:
         cache = (caches.keys[index], caches.values[index])
         rotation = (inv_freq_cycles, rope.magnitude(spec))

@@ -12,5 +12,6 @@ MAX_JSON_VALUES = 1 << 22  # in one file or header
 MAX_JSON_DEPTH = 32
 MAX_TENSORS = 1 << 20
 MAX_TOKENS = 1 << 22
+MAX_INTEGERS = 1 << 10  # in a tensor of hash constants
 
 MAX_SHARDS = 4096

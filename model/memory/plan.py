@@ -94,8 +94,13 @@ def _distinct(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
     return tuple(first.values())
 
 
+def runs_architecture(spec: Spec) -> bool:
+    """The engine has one residual stream, dense attention and no n-gram embedding."""
+    return not (spec.streams or spec.indexer or spec.ngram)
+
+
 def _check(model: ModelFile, setup: EngineConfig) -> None:
-    if model.spec.streams or model.spec.indexer or model.spec.ngram:
+    if not runs_architecture(model.spec):
         raise BadInput(
             f"tapgate's engine does not run {model.spec.architecture} yet; "
             "compare, dump, gate weights and gate server take it"

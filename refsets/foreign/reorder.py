@@ -71,30 +71,35 @@ class Orders:
     def _delta(self, tap: Tensor, stem: str, rows: int, spec: Dimensions) -> Tensor:
         heads, dim, channels = spec.value_heads, spec.delta_dim, spec.conv_channels
         if stem in STATES and tap.numel() == heads * dim * dim:
-            state = self._tiled(tap.reshape(1, -1), spec).reshape(heads, dim, dim)
+            state = self._as_in_gguf(tap.reshape(1, -1), spec).reshape(heads, dim, dim)
             return state.transpose(1, 2).contiguous() if self.state == "kv" else state
         if stem in WINDOWS:
             rows = spec.conv_width - 1
             if tap.numel() in (rows * channels, (rows + 1) * channels):  # some engines keep one input more than needed
                 tap = tap.reshape(-1, channels)[-rows:].contiguous()
         if stem in PER_KEY_CHANNEL and tap.numel() == rows * heads * dim:
-            copies = self._tiled(tap.reshape(rows, -1), spec).reshape(rows, heads // spec.key_heads, -1)
+            grouped = self.value_heads == "grouped" or spec.grouped_value_heads
+            flat = tap.reshape(rows, -1)
+            copies = (_tiled(flat, spec) if grouped else flat).reshape(rows, heads // spec.key_heads, -1)
             return copies[:, 0].contiguous() if bool((copies == copies[:, :1]).all()) else tap
         if self.value_heads == "tiled":
             return tap
         if stem in MIXED and tap.numel() == rows * channels:
             mixed = tap.reshape(rows, -1).clone()
-            mixed[:, -heads * dim :] = self._tiled(mixed[:, -heads * dim :], spec).clone()
+            mixed[:, -heads * dim :] = self._as_in_gguf(mixed[:, -heads * dim :], spec).clone()
             return mixed
         if (stem in PER_VALUE_HEAD and tap.numel() == rows * heads) or (
             stem in PER_VALUE_CHANNEL and tap.numel() == rows * heads * dim
         ):
-            return self._tiled(tap.reshape(rows, -1), spec)
+            return self._as_in_gguf(tap.reshape(rows, -1), spec)
         return tap
 
-    def _tiled(self, flat: Tensor, spec: Dimensions) -> Tensor:
-        """Grouped, value head h uses key head h div the ratio. Tiled, it uses h mod the key heads."""
-        if self.value_heads == "tiled":
-            return flat
-        grouped = flat.reshape(len(flat), spec.key_heads, spec.value_heads // spec.key_heads, -1)
-        return grouped.transpose(1, 2).reshape(len(flat), -1)
+    def _as_in_gguf(self, flat: Tensor, spec: Dimensions) -> Tensor:
+        """Where GGUF itself groups the value heads, so does every engine."""
+        return flat if self.value_heads == "tiled" or spec.grouped_value_heads else _tiled(flat, spec)
+
+
+def _tiled(flat: Tensor, spec: Dimensions) -> Tensor:
+    """Grouped, value head h uses key head h div the ratio. Tiled, it uses h mod the key heads."""
+    grouped = flat.reshape(len(flat), spec.key_heads, spec.value_heads // spec.key_heads, -1)
+    return grouped.transpose(1, 2).reshape(len(flat), -1)

@@ -26,8 +26,8 @@ def _l2_of_the_mean(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
     return x * (1.0 / tl.sqrt(tl.sum(x * x, axis=-1, keep_dims=True) / x.shape[len(x.shape) - 1] + eps))
 
 
-def _grouped_key_head(value_head: tl.tensor, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr) -> tl.tensor:
-    return value_head // (VALUE_HEADS // KEY_HEADS)
+def _tiled_key_head(value_head: tl.tensor, KEY_HEADS: tl.constexpr, ADJACENT: tl.constexpr) -> tl.tensor:
+    return value_head % KEY_HEADS
 
 
 def _delta_step_with_f16_output(
@@ -93,8 +93,13 @@ MUTANTS = (
     ),
     known_fault(
         "value_heads_read_as_grouped", "attn_output-0",
-        replace_kernel_fn("key_head_of", _grouped_key_head),
+        misread_model(lambda model: with_spec(model, grouped_value_heads=True)),
         TRUNK, "sbryngelson/ANEForge#51",
+    ),
+    known_fault(
+        "value_heads_read_as_tiled", "attn_output-0",
+        replace_kernel_fn("key_head_of", _tiled_key_head),
+        TRUNK, None, model="grouped value heads",
     ),
     known_fault(
         "norm_gains_get_one_twice", "attn_norm-0",

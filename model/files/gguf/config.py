@@ -18,7 +18,7 @@ def architecture_of(header: Header) -> Architecture:
     if name == "clip":
         raise BadInput("architecture 'clip' is a vision projector (mmproj), not a language model")
     if not isinstance(name, str) or name not in ARCHITECTURES:
-        raise BadInput(f"architecture '{shown(name)}' is not supported; only {' and '.join(ARCHITECTURES)} are")
+        raise BadInput(f"architecture '{shown(name)}' is not supported; only {', '.join(ARCHITECTURES)} are")
     if header.metadata.get("general.type") == "adapter":
         raise BadInput("a LoRA adapter, not a model: merge it into its base model first")
     return ARCHITECTURES[name]
@@ -35,6 +35,19 @@ def _vocab(header: Header) -> int:
 
 def keys_of(header: Header) -> Keys:
     return Keys(architecture_of(header).name, _vocab(header), header.metadata)
+
+
+def dense_attention(spec: Spec) -> list[str]:
+    """A notice if layers that have an indexer do not use it."""
+    dense = [layer for layer, delta in enumerate(spec.recurrent) if not delta and not spec.key_block(layer)]
+    if not spec.indexer or not dense:
+        return []
+    return [
+        f"{spec.architecture}.attention.compress_ratios is 0 for {len(dense)} of {spec.recurrent.count(False)} "
+        f"attention layers, so they attend densely, and past about {spec.indexer.budget:,} tokens this is another "
+        "model than its checkpoint. llama.cpp's converter does this when transformers renames full_attention to "
+        "indexed_attention; set the key from config.json's indexer_compress_ratio"
+    ]
 
 
 def ignored_keys(keys: Keys, spec: Spec) -> list[str]:

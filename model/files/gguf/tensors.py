@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tapgate.model.arch.architecture import Architecture, Shapes
+from tapgate.model.arch.architecture import Architecture, Rows, Shapes
 from tapgate.model.errors import BadInput
-from tapgate.model.files.gguf.config import architecture_of, ignored_keys, keys_of
+from tapgate.model.files.gguf.config import architecture_of, dense_attention, ignored_keys, keys_of
 from tapgate.model.files.gguf.header import Entry, Header
 from tapgate.model.files.gguf.types import TYPES, row_bytes
 from tapgate.model.files.messages import some_of
@@ -38,17 +38,20 @@ class Stored:
     shape: tuple[int, ...]
     entry: Entry = field(repr=False, compare=False)
     first_row: int = field(default=0, repr=False)  # within each matrix of a fused entry
+    picked: Rows | None = field(default=None, repr=False)  # if an entry interleaves it with other tensors
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * row_bytes(self.type, self.shape[-1])
 
     def raw(self) -> np.ndarray:
-        """A read-only view of the packed rows."""
+        """A read-only view of the packed rows, or a copy of those that are picked."""
         packed = np.frombuffer(self.entry.data, np.uint8, self.entry.nbytes, self.entry.offset)
         if len(self.shape) == 1:
             return packed
         rows = packed.reshape(*self.shape[:-2], -1, row_bytes(self.type, self.shape[-1]))
+        if self.picked:
+            return rows[self.picked.indices()]
         return rows[..., self.first_row : self.first_row + self.shape[-2], :]
 
 
@@ -93,6 +96,21 @@ def _take_fused(left: dict[str, Entry], shapes: Shapes) -> dict[str, Stored]:
         for part in parts:
             found[part] = Stored(part, entry.type, shapes[part], entry, row)
             row += shapes[part][-2]
+    return found
+
+
+def _take_interleaved(left: dict[str, Entry], shapes: Shapes, layouts: dict[str, dict[str, Rows]]) -> dict[str, Stored]:
+    found = {}
+    for name in list(left):
+        block, _, role = name.removesuffix(".weight").rpartition(".")
+        parts = {f"{block}.{part}.weight": rows for part, rows in layouts.get(role, {}).items()}
+        if not parts or not parts.keys() <= shapes.keys() or not name.endswith(".weight"):
+            continue
+        if any(part in left for part in parts):
+            raise BadInput(f"{name} is there both fused and in parts")
+        first, rows = next(iter(parts.items()))
+        entry = _claim(left, name, (rows.height, shapes[first][-1]))
+        found |= {part: Stored(part, entry.type, shapes[part], entry, picked=rows) for part, rows in parts.items()}
     return found
 
 
@@ -157,12 +175,13 @@ def read_contents(header: Header) -> Contents:
     keys = keys_of(header)
     spec = arch.read_spec(keys)
     left = {name: entry for name, entry in header.entries.items() if not name.startswith(_VISION)}
-    notices = ignored_keys(keys, spec)
+    notices = dense_attention(spec) + ignored_keys(keys, spec)
     if vision := len(header.entries) - len(left):
         notices.append(f"{vision} vision tensors are ignored")
 
     wanted = arch.layer_shapes(spec)
-    layers = _take(left, wanted, arch.padded)
+    layers = _take_interleaved(left, wanted, arch.interleaved(spec)) | _take(left, wanted, arch.padded)
+    layers = {name: layers[name] for name in wanted if name in layers}
     if not layers and (trimmed := _trimmed_head(left, spec, "output.weight")):
         raise BadInput(trimmed)
     draft, no_draft_reason = _take_draft(left, arch, spec, keys.count("nextn_predict_layers", 0, least=0))

@@ -10,7 +10,7 @@ from tapgate.model.files.hf.jsonfile import Json, read_object, section
 from tapgate.model.files.hf.quant_config import GPTQ_FILE, MODELOPT_FILE, read_quant_config
 from tapgate.model.files.hf.schemes import gather_weights
 from tapgate.model.files.hf.tensor_file import Entry, read_entries
-from tapgate.model.files.limits import MAX_SHARDS, MAX_TENSORS
+from tapgate.model.files.limits import MAX_INTEGERS, MAX_SHARDS, MAX_TENSORS
 from tapgate.model.files.messages import naming, shown
 
 _INDEX = "model.safetensors.index.json"
@@ -20,6 +20,8 @@ _SIDE_FILES = (
 )
 _VISION = ("model.visual.", "visual.", "vision_tower.", "model.language_model.visual.")
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")
+_HASH_CONSTANTS = (".layer_multipliers", ".ngram_heads_offsets", ".ngram_heads_vocab_sizes")
+_TABLE_SHARD = re.compile(r"(.*)\.shard_\d+\.weight")
 # These bring each name to one form: text-only, and with `.weight` on fused experts as on any other matrix.
 _RENAMES = (
     (re.compile(r"^model\.language_model\."), "model."),
@@ -41,7 +43,8 @@ class Checkpoint:
         self.config = _text_config(self.read("config.json")) if self.has("config.json") else None
         self.quantization = read_quant_config(self.config or {}, self.read(MODELOPT_FILE), self.read(GPTQ_FILE))
         self.vision_tensors = self.cache_scales = 0
-        entries = self._read_shards()
+        self.integers: dict[str, list[int]] = {}  # an n-gram embedding's constants, by the last word of their names
+        entries = _with_shared_scales(self._read_shards())
         # mlx-lm saves the conv as [channels, width, 1], and by that shape knows that the gains hold their 1 already.
         convs = (entry.shape for name, entry in entries.items() if name.endswith("conv1d.weight"))
         self.format: Literal["hf", "mlx"] = "mlx" if any(shape[2:] == (1,) for shape in convs) else "hf"
@@ -104,11 +107,24 @@ class Checkpoint:
             self.vision_tensors += 1
         elif name.endswith(_CACHE_SCALES):
             self.cache_scales += 1
+        elif name.endswith(_HASH_CONSTANTS):
+            if entry.dtype != "I64" or entry.size > MAX_INTEGERS:
+                raise BadInput(f"{shown(name)} must hold at most {MAX_INTEGERS:,} integers of 64 bits")
+            self.integers[name.rpartition(".")[2]] = entry.bits().ravel().tolist()
         else:
             for pattern, replacement in _RENAMES:
                 name = pattern.sub(replacement, name)
             if entries.setdefault(name, entry) is not entry:
                 raise BadInput(f"the checkpoint has {shown(name)} twice")
+
+
+def _with_shared_scales(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """The shards of an FP8 table share one scale, saved under the table's name. Give it to each of them."""
+    scales = {name: f"{shard[1]}.weight_scale" for name in entries if (shard := _TABLE_SHARD.fullmatch(name))}
+    own = {f"{name}_scale": entries[scale] for name, scale in scales.items() if scale in entries}
+    for scale in scales.values():
+        entries.pop(scale, None)
+    return own | entries
 
 
 def _text_config(config: Json) -> Json:

@@ -1,6 +1,7 @@
 """From config.json to a `Spec`, by way of the keys that llama.cpp's converter would write for it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -45,13 +46,14 @@ _DERIVED = {"attention.recurrent_layers": "layer_types", "rope.dimension_count":
 # Settings that would change the maths, and the values of each that we compute.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "output_gate_type": ("silu", "swish"),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
     "norm_topk_prob": (True,),
     "truncate": (True,),
     "mscale": (),
     "mscale_all_dim": (),
 }
-_LAYER_TYPES = ("full_attention", "linear_attention")
+_LAYER_TYPES = ("full_attention", "indexed_attention", "linear_attention")
 
 
 def architecture_of(config: Json | None) -> Architecture:
@@ -61,29 +63,39 @@ def architecture_of(config: Json | None) -> Architecture:
     for arch in ARCHITECTURES.values():
         if kind in arch.model_types:
             return arch
-    known = " and ".join(arch.model_types[0] for arch in ARCHITECTURES.values() if arch.model_types)
+    known = ", ".join(arch.model_types[0] for arch in ARCHITECTURES.values())
     raise BadInput(f"model_type '{shown(kind)}' is not supported; only {known} are")
 
 
-def read_spec(arch: Architecture, config: Json) -> Spec:
+def read_spec(arch: Architecture, config: Json, integers: Mapping[str, list[int]]) -> Spec:
     for key, supported in (_FIXED | {"linear_value_head_dim": (config.get("linear_key_head_dim"),)}).items():
         if config.get(key) not in (None, *supported):
             raise BadInput(f"{key} is {shown(config[key], 60)}, which is not supported")
-    keys = _keys(arch, config)
-    return _with_yarn_settings(arch.read_spec(keys), keys)
+    keys = _keys(arch, config, integers)
+    return _with_gate(_with_yarn_settings(arch.read_spec(keys), keys), config.get("output_gate_type"))
 
 
-def _keys(arch: Architecture, config: Json) -> Keys:
+def _with_gate(spec: Spec, gate: Any) -> Spec:
+    """transformers takes SiLU unless it is told otherwise, even where llama.cpp always takes the sigmoid."""
+    if gate in (None, "silu", "swish"):
+        return replace(spec, delta_gate="silu")
+    if gate != spec.delta_gate:
+        raise BadInput(f"output_gate_type is {shown(gate, 60)}, which is not supported")
+    return spec
+
+
+def _keys(arch: Architecture, config: Json, integers: Mapping[str, list[int]]) -> Keys:
     prefix = f"{arch.name}."
-    values = {prefix + key: config[name] for key, name in _COPIED.items() if config.get(name) is not None}
-    keys = Keys(arch.name, 0, values, "config.json", _COPIED | _DERIVED)
+    given = {key: (name, config.get(name)) for key, name in _COPIED.items()} | arch.config_keys(config, integers)
+    values = {prefix + key: value for key, (_, value) in given.items() if value is not None}
+    keys = Keys(arch.name, 0, values, "config.json", {key: name for key, (name, _) in given.items()} | _DERIVED)
     rotated = keys.count("attention.key_length") * keys.real("rope.fraction", 0.25)
     values[prefix + "rope.dimension_count"] = int(rotated)
     if keys.get("rope.scaling.type", "default") == "default":
         values[prefix + "rope.scaling.type"] = "none"
     if (kinds := config.get("layer_types")) is not None:
         if not isinstance(kinds, list) or any(kind not in _LAYER_TYPES for kind in kinds):
-            raise BadInput(f"layer_types is {shown(kinds)}: each must be {' or '.join(_LAYER_TYPES)}")
+            raise BadInput(f"layer_types is {shown(kinds)}: each must be one of {', '.join(_LAYER_TYPES)}")
         values[prefix + "attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
     return replace(keys, vocab=keys.count("vocab_size"))
 

@@ -41,12 +41,15 @@ class Saved:
     @property
     def nbytes(self) -> int:
         saved = sum(self.checkpoint.weights[name].nbytes for name in self.source.names)
+        if picked := self.source.picked:
+            return saved * self.shape[0] // picked.height
         return saved if self.source.half is None else saved // 2
 
     def raw_parts(self, expert: int) -> Iterator[np.ndarray]:
         """One matrix's codes, scales and so on, each as rows of bytes."""
         weight, place = self.source.locate(self.checkpoint, expert)
-        for _, part in sorted(weight.parts.items()):
+        weights = [self.checkpoint.weights[name] for name in self.source.names] if self.source.join else [weight]
+        for part in (part for weight in weights for _, part in sorted(weight.parts.items())):
             raw = part.bits() if place is None else part.bits()[place]
             if self.source.half is not None and len(raw) % 2 == 0:
                 raw = np.split(raw, 2)[self.source.half]
@@ -61,10 +64,14 @@ class CheckpointContents:
     notices: list[str]
 
 
+def spec_of(checkpoint: Checkpoint) -> Spec:
+    """What config.json describes, whatever the weights are. `has_draft` is false."""
+    return read_spec(architecture_of(checkpoint.config), checkpoint.config or {}, checkpoint.integers)
+
+
 def find_tensors(checkpoint: Checkpoint) -> CheckpointContents:
     """Account for every weight of a checkpoint."""
-    arch, config = architecture_of(checkpoint.config), checkpoint.config or {}
-    spec = read_spec(arch, config)
+    arch, config, spec = architecture_of(checkpoint.config), checkpoint.config or {}, spec_of(checkpoint)
     tensors = _take(checkpoint, spec, arch.outer_shapes(spec) | arch.layer_shapes(spec), {})
     if tensors["output.weight"] is tensors["token_embd.weight"] and not config["tie_word_embeddings"]:
         raise BadInput("the checkpoint has no lm_head.weight, and config.json does not tie it to the embedding")

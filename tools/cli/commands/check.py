@@ -10,6 +10,7 @@ import click
 from tapgate.gates.report.text import printable
 from tapgate.model.errors import BadInput
 from tapgate.model.files.inspect import FileReport, inspect_model
+from tapgate.model.memory.plan import runs_architecture
 from tapgate.model.memory.units import format_size
 from tapgate.model.spec import Spec
 from tapgate.tools.cli.console import print_json
@@ -21,6 +22,14 @@ def _dimensions(spec: Spec) -> Iterator[tuple[str, str]]:
     yield "layers", f"{spec.layers} ({delta} delta, {spec.layers - delta} attention), width {spec.width:,}"
     attention = f"{spec.heads} query and {spec.kv_heads} KV of {spec.head_dim}"
     yield "heads", f"{attention}; delta {spec.key_heads} key and {spec.value_heads} value of {spec.delta_dim}"
+    if spec.streams:
+        yield "residual", f"{spec.streams.count} streams, mixed at rank {spec.streams.rank}"
+    if indexer := spec.indexer:
+        blocks = f"in blocks of {block}" if (block := max(spec.key_blocks)) else "which no trunk layer uses"
+        yield "indexer", f"{indexer.heads} heads of {indexer.dim}; a budget of {indexer.budget:,} keys, {blocks}"
+    if ngram := spec.ngram:
+        table = f"{ngram.heads} heads, {ngram.rows:,} rows of {ngram.dim}"
+        yield "n-grams", f"up to {ngram.size} tokens, before layer {ngram.layer}; {table}"
     routed = f"{spec.experts} experts of {spec.expert_width:,}, top {spec.experts_used}; shared"
     yield "FFN", f"{routed if spec.experts else 'dense'} {spec.ffn_width:,}"
     yarn = f", YaRN {spec.yarn.factor:g}x from {spec.yarn.original_context:,}" if spec.yarn else ""
@@ -50,8 +59,12 @@ def _facts(found: FileReport) -> Iterator[tuple[str, str]]:
         yield "can draft", "yes" if found.can_draft else f"no: {found.draft_reason}"
 
 
+def _is_for_our_engine(found: FileReport) -> bool:
+    return found.format == "gguf" and found.spec is not None and runs_architecture(found.spec)
+
+
 def _is_usable(found: FileReport) -> bool:
-    return found.can_run or found.can_draft if found.format == "gguf" else found.can_judge
+    return found.can_run or found.can_draft or (found.can_judge and not _is_for_our_engine(found))
 
 
 @click.command("check")
@@ -61,8 +74,8 @@ def _is_usable(found: FileReport) -> bool:
 def command(files: tuple[Path, ...], repos: tuple[str, ...], as_json: bool) -> None:
     """Say from headers alone whether models can be judged, can run in our engine and can draft, or why not.
 
-    FILE is a GGUF file or a checkpoint's folder. Exits 2 if a GGUF file can neither run nor draft, or if a
-    checkpoint cannot be judged.
+    FILE is a GGUF file or a checkpoint's folder. Exits 2 if a GGUF file can neither run nor draft. A checkpoint or a
+    qwen4exp file, which our engine never runs, gives 2 only if it cannot be judged.
     """
     if repos:
         from tapgate.tools.cli.hf_download import download

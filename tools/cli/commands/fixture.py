@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tapgate.model.arch.hyperparameters import MAX_BLOCKS
+from tapgate.model.arch.registry import ARCHITECTURES
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.files.messages import shown
@@ -18,6 +19,7 @@ from tapgate.tools.cli.console import print_json
 from tapgate.tools.cli.options import PATH, json_option
 from tapgate.tools.fixture import PRESETS, Realism, Recipe, resized, write_fixture
 from tapgate.tools.fixture.metadata import MIN_TOKENIZED_VOCAB
+from tapgate.tools.fixture.presets import preset_for
 from tapgate.tools.fixture.writer import tensor_bytes
 
 _MAX_VOCAB = 1 << 20
@@ -45,10 +47,9 @@ def _spec(base: Spec, yarn: float | None, no_mtp: bool, sizes: dict[str, int | N
 @click.option(
     "--preset",
     type=click.Choice(list(PRESETS), case_sensitive=False),
-    default="35B-A3B",
-    show_default=True,
-    help="The model whose dimensions to take.",
+    help="The model whose dimensions to take.  [default: 35B-A3B; tiny if --arch is another]",
 )
+@click.option("--arch", type=click.Choice(list(ARCHITECTURES)), help="Give those dimensions another architecture.")
 @click.option("--layers", type=click.IntRange(1, MAX_BLOCKS - 1), help="Trunk layers; every fourth is attention.")
 @click.option("--experts", type=click.IntRange(1, _MAX_EXPERTS), help="Routed experts in a layer.")
 @click.option("--vocab", type=click.IntRange(MIN_TOKENIZED_VOCAB, _MAX_VOCAB), help="Tokens.")
@@ -74,7 +75,8 @@ def _spec(base: Spec, yarn: float | None, no_mtp: bool, sizes: dict[str, int | N
 @json_option
 def command(
     out: Path,
-    preset: str,
+    preset: str | None,
+    arch: str | None,
     types: tuple[str, ...],
     realistic: bool,
     expert_reuse: float | None,
@@ -91,7 +93,8 @@ def command(
 
     By default it has the shapes and types of Qwen3.6-35B-A3B UD-Q4_K_M, and takes 22.7 GB.
     """
-    base, settings = PRESETS[preset], Realism(expert_reuse, acceptance)
+    base = preset_for(preset or ("35B-A3B" if arch in (None, "qwen35moe") else "tiny"), arch)
+    settings = Realism(expert_reuse, acceptance)
     if not realistic and settings != Realism():
         raise BadInput("--expert-reuse and --acceptance need --realistic")
     spec = _spec(base.spec, yarn, no_mtp, sizes)
@@ -100,7 +103,7 @@ def command(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("writing", total=sum(tensor_bytes(recipe).values()))
         write_fixture(out, recipe, replace=overwrite, advance=partial(progress.advance, task))
-    tensors, nbytes, identity = len(recipe.shapes), out.stat().st_size, open_model(out).identity()
+    tensors, nbytes, identity = len(recipe.file_shapes), out.stat().st_size, open_model(out).identity()
     if as_json:
         print_json({"path": out, "tensors": tensors, "bytes": nbytes, "identity": identity})
     else:

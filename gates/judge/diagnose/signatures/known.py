@@ -16,6 +16,7 @@ KNOWN_FAULTS = {
     "l2_norm_clamps": KnownFault("L2 norm clamps by epsilon instead of adding it", _SMALL_QK),
     "l2_norm_takes_the_mean": KnownFault("L2 norm takes the mean, not the sum", "q_conv_predelta"),
     "value_heads_read_as_grouped": KnownFault("tiled value heads read as grouped", "the delta rule's attn_output"),
+    "value_heads_read_as_tiled": KnownFault("grouped value heads read as tiled", "the delta rule's attn_output"),
     "norm_gains_get_one_twice": KnownFault("+1 added to norm gains twice", "attn_norm"),
     "rope_frequencies_from_head_width": KnownFault("RoPE frequencies from the head width, not the rotary width", _ROPE),
     "rope_turns_the_whole_head": KnownFault("RoPE turns the whole head", _ROPE),

@@ -118,7 +118,13 @@ FAULTS = (
         "value_heads_read_as_grouped",
         ("delta_rule",),
         _delta_rule_with(share_heads=ops.group_heads),
-        possible=lambda spec: 1 < spec.key_heads < spec.value_heads,
+        possible=lambda spec: 1 < spec.key_heads < spec.value_heads and not spec.grouped_value_heads,
+    ),
+    Fault(
+        "value_heads_read_as_tiled",
+        ("delta_rule",),
+        _delta_rule_with(share_heads=ops.tile_heads),
+        possible=lambda spec: 1 < spec.key_heads < spec.value_heads and spec.grouped_value_heads,
     ),
     Fault("norm_gains_get_one_twice", NORMS, gains_plus(1)),
     Fault(
