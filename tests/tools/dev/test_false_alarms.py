@@ -15,7 +15,7 @@ def count(arguments, *more):
 
 
 def test_the_cases_cover_every_text_and_level_and_all_lengths():
-    cases = [Case.drawn(embedded(), seed, 2000) for seed in range(100)]
+    cases = [Case.drawn(embedded(), seed, 2000) for seed in range(200)]
     assert {(case.text, case.level) for case in cases} == {(text, level) for text in TEXTS for level in LEVELS}
     assert {1, 2000} <= {len(case.prompt) for case in cases}
 

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +16,9 @@ from tapgate.model.text.tokenizer import Tokenizer
 from tapgate.refsets.source import MemoryTaps, TapSource
 
 TEXTS = ("source", "random tokens", "source", "one token", "source", "a few tokens")
-LONGEST_EVERY = 47  # every so many seeds take the longest prompt
+SHORT_ROWS = 128
+LONG_EVERY = 23  # every so many seeds take a longer prompt than that
+LONGEST_SHARE = 1 / 3  # of those, the share that take the longest
 PROMPT_CHUNKS = (None, None, 7, 64, 100)  # None lets the script choose
 MOST_STEPS = 20
 
@@ -31,9 +34,8 @@ class Case:
 
     @staticmethod
     def drawn(model: ModelFile, seed: int, max_rows: int) -> "Case":
-        """Most prompts are short, as they are cheap and leave the least to average over."""
         rng = random.Random(seed)
-        rows = max_rows if seed % LONGEST_EVERY == LONGEST_EVERY - 1 else round(max_rows ** rng.random() ** 1.3)
+        rows = _rows(seed % LONG_EVERY == LONG_EVERY - 1, max_rows, rng)
         text, chunk = TEXTS[seed % len(TEXTS)], rng.choice(PROMPT_CHUNKS)
         chunk = chunk if chunk and rows <= MOST_STEPS * chunk else None
         return Case(seed, text, _prompt(model, text, rows, rng), chunk, rng.choice(list(LEVELS)), rng.random() < 0.25)
@@ -47,6 +49,15 @@ class Case:
             else:
                 seen.add(step, {name: source.read(index, name) for name in names.intersection(source.names(index))})
         return seen
+
+
+def _rows(long: bool, max_rows: int, rng: random.Random) -> int:
+    """Log-uniform. Most prompts are short, as they are cheap and leave the least to average over."""
+    short = min(SHORT_ROWS, max_rows)
+    if long and rng.random() < LONGEST_SHARE:
+        return max_rows
+    least, most = (short, max_rows) if long else (1, short)
+    return round(least * math.pow(most / least, rng.random()))
 
 
 def _prompt(model: ModelFile, text: str, rows: int, rng: random.Random) -> tuple[int, ...]:

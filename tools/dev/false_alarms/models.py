@@ -58,7 +58,9 @@ def _as_saved(values: Tensor, origin: Origin, spec: Spec) -> Tensor:
         values = values.index_select(axis, torch.from_numpy(tiling.order(values.shape[axis])).argsort())
     if origin.name.endswith("conv1d.weight"):
         values = values[:, None]
-    return (values.neg().log() if origin.negative_exp else values - float(origin.plus_one)).bfloat16().contiguous()
+    if origin.plus_one:  # mlx-lm adds the 1 in the saved type, and bf16 would then be an error in an f32 run
+        return (values - 1).bfloat16().float()
+    return (values.neg().log() if origin.negative_exp else values).bfloat16().contiguous()
 
 
 def _config(spec: Spec) -> dict[str, Any]:

@@ -36,8 +36,8 @@ def run_lines(record: RunRecord) -> Iterator[str]:
 def summary(records: Sequence[RunRecord]) -> Iterator[str]:
     engines = sorted({record.engine for record in records})
     groups = {engine: [record for record in records if record.engine == engine] for engine in engines}
-    header = ("Engine", "Runs", "Rows", "Longest", "Inconclusive", "Alarms", "Row band", "Pooled tests")
-    yield from table(header, [[title, *_cells(own)] for title, own in groups.items()])
+    header = ("Engine", "Seeds", "Runs", "Rows", "Longest", "Inconclusive", "Alarms", "Row band", "Pooled tests")
+    yield from table(header, [[title, _seeds(own), *_cells(own)] for title, own in groups.items()])
     for test in sorted({test for record in records for test in record.margins}):
         closest = max((record for record in records if test in record.margins), key=lambda r: r.margins[test][0])
         share, tap = closest.margins[test]
@@ -47,6 +47,13 @@ def summary(records: Sequence[RunRecord]) -> Iterator[str]:
 
 def alarms(records: Sequence[RunRecord]) -> int:
     return sum(bool(record.alarms) for record in records)
+
+
+def _seeds(records: Sequence[RunRecord]) -> str:
+    """As ranges, such as "0-19, 40-59"."""
+    seeds = {record.seed for record in records}
+    firsts, lasts = (sorted(seed for seed in seeds if seed + step not in seeds) for step in (-1, 1))
+    return ", ".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))
 
 
 def _cells(records: Sequence[RunRecord]) -> list[str]:
