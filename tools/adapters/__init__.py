@@ -1,4 +1,4 @@
-"""Recording Qwen3.5 in transformers and mlx-lm, under tapgate's names and orders.
+"""Recording a model in transformers and mlx-lm, under tapgate's names and orders.
 
 `record` runs a loaded model through prefill, decode and rollback. `hooked` taps passes that the caller runs.
 """

@@ -1,4 +1,4 @@
-"""What the adapters share. mlx-lm names its modules as transformers does, so one table serves both."""
+"""What the adapters share."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -16,49 +16,13 @@ from tapgate.model.spec import Spec
 from tapgate.refsets.foreign.reorder import Orders
 from tapgate.refsets.source import DeclaredPrecision, Producer
 from tapgate.refsets.steps import Step
+from tapgate.tools.adapters.modules import MODULE_TAPS, ModuleTap
+from tapgate.tools.dump.catalog import tap_of
 from tapgate.tools.dump.engine import Progress
 
 Emit = Callable[[str, Callable[[], Tensor]], None]  # takes a tap's name, and calls the function if it wants it
 Before = Callable[[Sequence[Any], Mapping[str, Any]], None]  # takes a call's positional and keyword arguments
 After = Callable[[Any], None]  # takes its result
-
-# In each layer, the tap that a module returns...
-_OUTPUTS = {
-    "input_layernorm": "attn_norm",
-    "linear_attn.in_proj_qkv": "linear_attn_qkv_mixed",
-    "linear_attn.in_proj_z": "z",
-    "linear_attn.in_proj_b": "beta",
-    "linear_attn.in_proj_a": "alpha",
-    "linear_attn.norm": "final_output",
-    "linear_attn.out_proj": "linear_attn_out",
-    "self_attn.q_proj": "Qcur_full",
-    "self_attn.k_proj": "Kcur_proj",
-    "self_attn.v_proj": "Vcur",
-    "self_attn.q_norm": "Qcur_normed",
-    "self_attn.k_norm": "Kcur_normed",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "attn_post_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.gate": "ffn_moe_logits",
-    "mlp.experts": "ffn_moe_out",  # transformers only
-    "mlp.switch_mlp": "ffn_moe_down",  # mlx-lm only
-    "mlp.shared_expert.gate_proj": "ffn_gate",
-    "mlp.shared_expert.up_proj": "ffn_up",
-    "mlp.shared_expert": "ffn_shexp",
-    "mlp.shared_expert_gate": "shared_expert_gate",
-    "mlp": "ffn_out",
-}
-# ...and the taps that it is given, by argument.
-_INPUTS = {
-    "linear_attn.norm": {0: "attn_output"},
-    "self_attn.o_proj": {0: "attn_gated"},
-    "post_attention_layernorm": {0: "attn_residual"},
-    "mlp.down_proj": {0: "ffn_swiglu"},
-    "mlp.experts": {1: "ffn_moe_topk", 2: "ffn_moe_weights_norm"},
-    "mlp.switch_mlp": {1: "ffn_moe_topk"},
-    "mlp.shared_expert.down_proj": {0: "ffn_swiglu"},
-}
 
 
 class Adapter(ABC):
@@ -111,13 +75,13 @@ class Adapter(ABC):
             self.hook_inner_ops()
             yield
 
-    def tap(self, stem: str, array: Any) -> None:
-        """Emit a tap of the running layer, given in the framework's own type and order."""
-        name = f"{stem}-{self.layer}"
+    def tap(self, op: str, array: Any, part: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
+        """Emit an op's tap, if the running layer or the model has one. `array` is in the framework's type and order."""
+        if not (name := tap_of(self.spec, op, self.layer)):
+            return
 
         def read() -> Tensor:
-            rows_first = self.orders.rows_first(self.to_torch(array), name, self.spec)
-            return self.orders.reordered(rows_first, name, self.rows, self.spec)
+            return self.orders.reordered(part(self.to_torch(array)), name, self.rows, self.spec)
 
         self._emit(name, read)
 
@@ -136,20 +100,21 @@ class Adapter(ABC):
             if function := getattr(source, name, None):
                 self._undo.enter_context(patch.object(source, name, partial(wrapper, function)))
 
-    def _hook_modules(self) -> None:
-        for layer in range(self.spec.layers):
-            self.hook(self.modules[f"layers.{layer}"], partial(self._enter, layer), partial(self._returned, "l_out"))
-        for path, stem in _OUTPUTS.items():
-            for module in self.in_layers(path):
-                self.hook(module, after=partial(self._returned, stem))
-        for path, stems in _INPUTS.items():
-            for module in self.in_layers(path):
-                self.hook(module, before=partial(self._given, stems))
-        self.hook(self.modules["embed_tokens"], after=partial(self._outside_layers, "model.input_embed"))
-        self.hook(self.modules["norm"], after=partial(self._outside_layers, "h_nextn"))
-
     def tap_logits(self, logits: Any) -> None:
-        self._outside_layers("result_output", logits)
+        self.tap("result_output", logits)
+
+    def _hook_modules(self) -> None:
+        taps = MODULE_TAPS[self.spec.architecture]
+        for layer in range(self.spec.layers):
+            module = self.modules[f"layers.{layer}"]
+            self.hook(module, partial(self._enter, layer), partial(self._returned, ModuleTap("", "l_out")))
+        found = [(tap, module) for tap in taps.layer for module in self.in_layers(tap.path)]
+        found += [(tap, self.modules[tap.path]) for tap in taps.decoder if tap.path in self.modules]
+        for tap, module in found:
+            if tap.argument is None:
+                self.hook(module, after=partial(self._returned, tap))
+            else:
+                self.hook(module, before=partial(self._given, tap))
 
     def _enter(self, layer: int, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         sequences, self.rows, _ = (*arguments, *keywords.values())[0].shape
@@ -157,16 +122,12 @@ class Adapter(ABC):
         if sequences != 1:
             raise BadInput(f"this pass holds {sequences} sequences, and an adapter records one at a time")
 
-    def _returned(self, stem: str, result: Any) -> None:
-        self.tap(stem, result[0] if isinstance(result, tuple) else result)
+    def _returned(self, tap: ModuleTap, result: Any) -> None:
+        self.tap(tap.op, result[0] if isinstance(result, tuple) else result, lambda whole: tap.part(whole, self.spec))
 
-    def _given(self, stems: Mapping[int, str], arguments: Sequence[Any], _: Mapping[str, Any]) -> None:
-        for index, argument in enumerate(arguments):
-            if index in stems:
-                self.tap(stems[index], argument)
-
-    def _outside_layers(self, name: str, array: Any) -> None:
-        self._emit(name, lambda: self.to_torch(array))
+    def _given(self, tap: ModuleTap, arguments: Sequence[Any], _: Mapping[str, Any]) -> None:
+        if tap.argument is not None and tap.argument < len(arguments):
+            self._returned(tap, arguments[tap.argument])
 
 
 def _decoder_modules(network: Any, spec: Spec) -> dict[str, Any]:
@@ -175,8 +136,8 @@ def _decoder_modules(network: Any, spec: Spec) -> dict[str, Any]:
     for prefix in (name.removesuffix("embed_tokens") for name in named if name.endswith("embed_tokens")):
         found = {name.removeprefix(prefix): module for name, module in named.items() if name.startswith(prefix)}
         layers = sum(name.removeprefix("layers.").isdigit() for name in found)
-        if "norm" in found and layers:
+        if layers:
             if layers != spec.layers:
                 raise BadInput(f"the loaded model has {layers} layers, and the model's files have {spec.layers}")
             return found
-    raise BadInput(f"{type(network).__name__} has no decoder with the modules embed_tokens, layers and norm")
+    raise BadInput(f"{type(network).__name__} has no decoder with the modules embed_tokens and layers")

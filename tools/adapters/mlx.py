@@ -1,4 +1,4 @@
-"""Qwen3.5 in mlx-lm. It does not load the MTP layer, and cannot roll a recurrent state back."""
+"""mlx-lm. It does not load the MTP layer, and cannot roll a recurrent state back."""
 
 import importlib.metadata
 from collections.abc import Callable, Mapping, Sequence
@@ -135,9 +135,8 @@ class MlxAdapter(Adapter):
         self.tap("conv_states", arguments[0][:, : -self.rows])
 
     def _delta_rule(self, rule: Callable[..., Any], q: mx.array, k: mx.array, *arguments: Any, **keywords: Any) -> Any:
-        self.tap(
-            "q_conv_predelta", q.astype(mx.float32) * self.spec.delta_dim**0.5
-        )  # q already has the readout's scale
+        unscaled = q.astype(mx.float32) * self.spec.delta_dim**0.5  # q already has the readout's scale
+        self.tap("q_conv_predelta", unscaled)
         self.tap("k_conv_predelta", k)
         return rule(q, k, *arguments, **keywords)
 

@@ -14,6 +14,7 @@ ROWS = -1  # a shape's first axis, when it counts rows
 LOGITS = {"trunk": "result_output", "draft": "draft.result_output"}
 
 
+@cache
 def all_taps(spec: Spec, graph: str) -> dict[str, tuple[int, ...]]:
     """The shape of every tap of the trunk, or of the draft."""
     nodes = tap_nodes(spec, graph)

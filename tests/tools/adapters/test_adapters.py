@@ -75,7 +75,9 @@ def test_transformers_fails_at_a_wrong_l2_norm(checkpoint, monkeypatch):
     modeling = transformers.models.qwen3_5_moe.modeling_qwen3_5_moe
     monkeypatch.setattr(modeling, "l2norm", lambda x, dim, eps: x / x.abs().sum(dim, keepdim=True))
     code, taps = compared("transformers", checkpoint, *SHORT)
-    assert code == 1 and taps[0] == "attn_output-0" and set(taps) <= {"attn_output-0", "new_state-0"}
+    assert (
+        code == 1 and taps[0] == "attn_output-0" and set(taps) <= {"attn_output-0", "new_state-0", "state_predelta-0"}
+    )
 
 
 def test_transformers_fails_at_a_state_that_is_not_rolled_back(checkpoint, monkeypatch):
