@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tapgate.model.arch.registry import ARCHITECTURES
+from tapgate.model.conventions import UNDECLARED, Declared
 from tapgate.model.errors import BadInput
 from tapgate.model.files.gguf.header import Header
 from tapgate.model.files.gguf.shards import read_shards
@@ -66,6 +67,13 @@ class ModelFile:
             return in_effect(self.activation_quant, tensor.weight, routed=len(tensor.shape) == 3)
         return frozenset()
 
+    def following(self, conventions: Declared) -> "ModelFile":
+        """The model as an engine with these conventions computes it. Its identity is the same."""
+        declared = self.spec.conventions.declared(conventions)
+        return (
+            self if declared == self.spec.conventions else replace(self, spec=replace(self.spec, conventions=declared))
+        )
+
     def require_gguf(self, reader: str) -> None:
         """Refuse a checkpoint on behalf of `reader`, such as "tapgate's engine"."""
         if self.is_checkpoint:
@@ -87,7 +95,7 @@ class ModelFile:
 
     @cached_property
     def _identity(self) -> str:
-        return identity_of(self.spec, self.tensors)
+        return identity_of(replace(self.spec, conventions=UNDECLARED), self.tensors)
 
 
 def open_model(path: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None) -> ModelFile:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tapgate.model.conventions import UNDECLARED, Conventions
+
 
 @dataclass(frozen=True)
 class Yarn:
@@ -107,6 +109,7 @@ class Spec:
     key_blocks: tuple[int, ...] = ()  # for each trunk layer, see `key_block`
     draft_key_block: int = 0
     ngram: Ngram | None = None
+    conventions: Conventions = UNDECLARED  # no file says: the engine under test declares them
 
     @property
     def layers(self) -> int:
@@ -114,9 +117,13 @@ class Spec:
         return len(self.recurrent)
 
     @property
+    def stream_count(self) -> int:
+        return self.streams.count if self.streams else 1
+
+    @property
     def residual_width(self) -> int:
         """Of all the residual streams together."""
-        return self.width * (self.streams.count if self.streams else 1)
+        return self.width * self.stream_count
 
     def key_block(self, layer: int) -> int:
         """Keys in each block that the indexer scores in a trunk layer or the draft. 0 if attention there is dense."""

@@ -11,7 +11,7 @@ from tapgate.gates.judge.evaluate import Evaluator, batches
 from tapgate.gates.judge.outcome import Score
 from tapgate.gates.judge.pooled.probes import Probes
 from tapgate.gates.judge.pooled.suite import Pooled, PooledTests
-from tapgate.gates.oracle.error import estimate, routing
+from tapgate.gates.oracle.error import estimate, routing, selection
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.graph.nodes import Key, Node, Role
 from tapgate.gates.oracle.graph.timeline import RowChunk
@@ -84,7 +84,7 @@ class Check:
                 first = 0 if node.state and node.role is Role.CARRIED else chunk.rows - rows
                 score = self.scores[name, chunk] = Score.of(chunk.step, chunk.offset + first, error, band, norm)
                 self.totals[name] = self.totals[name].joined(score) if name in self.totals else score
-                if node.role is Role.CHOICE or (node.role is Role.HEAD and len(self.evaluators) > 1):
+                if node.role in (Role.CHOICE, Role.BLOCKS) or (node.role is Role.HEAD and len(self.evaluators) > 1):
                     ties, seen = self.tied.get(name, (0, 0))
                     self.tied[name] = ties + int(tied.sum()), seen + score.rows
         self._pending.clear()
@@ -96,6 +96,14 @@ def _rows(difference: Tensor, variance: Tensor, value: Tensor) -> tuple[Tensor, 
 
 def _scores(choices: Sequence[Estimate]) -> Estimate:
     return concat([choice.scores for choice in choices if isinstance(choice, routing.Choice)])
+
+
+def _blocks(chosen: Estimate, expected: Sequence[Estimate]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A choice of blocks against the scores. It reads earlier rows, so it comes one chunk at a time."""
+    [choice] = expected
+    assert isinstance(choice, selection.BlockChoice)
+    margin, band = selection.regret(choice.scores, chosen.value)
+    return margin, band, torch.ones_like(band), ((margin > 0) & (margin <= band)).double()
 
 
 class OracleCheck(Check):
@@ -117,6 +125,8 @@ class OracleCheck(Check):
         self, node: Node, rows: Mapping[RowChunk, int], found: list[Estimate], expected: list[list[Estimate]]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         tap = found[0]
+        if node.role is Role.BLOCKS:
+            return _blocks(tap, expected[0])
         if node.role is Role.CHOICE:
             margin, band = routing.regret(_scores(expected[0]), tap.value)
             return margin, band, torch.ones_like(band), ((margin > 0) & (margin <= band)).double()
@@ -153,6 +163,8 @@ class ReferenceCheck(Check):
         self, node: Node, rows: Mapping[RowChunk, int], found: list[Estimate], expected: list[list[Estimate]]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         chunks = list(rows)
+        if node.role is Role.BLOCKS:  # what follows is held to each side's own choice, so the two need not agree
+            return _blocks(found[0], expected[0])
         if node.role is Role.CHOICE:
             ours, theirs = (tap.value.split([chunk.rows for chunk in chunks]) for tap in found)
             self._chosen |= dict(zip(chunks, zip(ours, theirs, strict=True), strict=True))

@@ -9,11 +9,13 @@ from tapgate.gates.oracle.graph.timeline import RowChunk
 
 Input = tuple[str, RowChunk, Taps | None]  # read from those taps, or else computed
 
+_ANCHORS = (Role.CARRIED, Role.CHOICE, Role.BLOCKS)
+
 
 class Plan:
     """By default every tap is an input to what follows it.
 
-    With `starts`, only a layer's input and state and the routing are, and the layer's input is read from `starts`:
+    With `starts`, only a layer's input, state and choices are, and the layer's input is read from `starts`:
     errors are then carried through each layer.
     """
 
@@ -94,7 +96,7 @@ class Plan:
         prefers_tap = not computable or key in self._history
         if self._starts and (crossing or prefers_tap) and self._starts.has(*key):
             return (*key, self._starts)
-        anchors = key not in self._unordered if self._starts is None else role in (Role.CARRIED, Role.CHOICE)
+        anchors = key not in self._unordered if self._starts is None else role in _ANCHORS
         if (anchors or prefers_tap) and self.taps.has(*key):
             return (*key, self.taps)
         return (*key, None) if computable else None

@@ -49,6 +49,8 @@ class Taps:
         value = upload(tap, self._device).double()
         if node.role is Role.CHOICE:
             return Estimate.exact(value.nan_to_num().clamp(0, self._spec.experts - 1).long())
+        if node.role is Role.BLOCKS:
+            return Estimate.exact(value.nan_to_num(-1).clamp(-1, 2**31).long())
         if tap.dtype.itemsize < 4:
             return Estimate(value, rounding(value.square(), tap.dtype))
         return Estimate.exact(value)
@@ -66,6 +68,8 @@ class Taps:
         problem = _misshapen(tuple(tap.shape), shape)
         if not problem and node.role is Role.CHOICE:
             problem = _no_choice(tap.reshape(shape), self._spec.experts)
+        elif not problem and node.role is Role.BLOCKS:
+            problem = None if tap.double().frac().eq(0).all() else "it holds values that are not block numbers"
         elif not problem and not tap.is_floating_point():
             problem = f"its type is {str(tap.dtype).removeprefix('torch.')}, not a float"
         if problem:

@@ -86,7 +86,7 @@ class Oracle:
             self._weights.next_layer()
 
     def logits(self, hidden: Tensor, graph: str = "trunk", variant: Variant = EXACT) -> Tensor:
-        """The head alone, on any rows of "h_nextn" or "draft.h_nextn": a whole text's logits may not fit in memory."""
+        """The head alone, on any rows of `taps.head_input`: a whole text's logits may not fit in memory."""
         stages = (stage for stage in variant.stages or self._stages if stage.graph == graph)
         head, layer = next((node, stage.layer) for stage in stages for node in stage.nodes if node.role is Role.HEAD)
         return head.evaluate(_context(self._weights, layer, [], variant.rounding), Estimate.exact(hidden)).value

@@ -1,15 +1,16 @@
 """The model's ops, written plainly. Give them float64 tensors.
 
-Shapes: R rows, T cached rows, H heads, D a head's width, C conv channels, E experts, K experts used.
+Shapes: R rows, T cached rows, H heads, D a head's width, C channels, E experts, B blocks of keys, K of either used.
 """
 
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tapgate.model.spec import Spec
+from tapgate.model.spec import Ngram, Spec
 
 Update = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]  # as `delta_step`
 
@@ -31,6 +32,10 @@ def softplus(x: Tensor) -> Tensor:
     return torch.logaddexp(x, torch.zeros_like(x))
 
 
+def signed_root(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().clamp(min=1e-6).sqrt()
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate) * up
 
@@ -38,6 +43,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def conv(window: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Causal depthwise conv of x [R, C] by weight [C, width], after window [width - 1, C], oldest first."""
     return (torch.cat([window, x]).unfold(0, weight.shape[1], 1) * weight).sum(-1)
+
+
+def dilated(weight: Tensor, dilation: int) -> Tensor:
+    """A conv's weight [C, width] with its taps `dilation` rows apart, and zeros between."""
+    return torch.nn.functional.pad(weight[..., None], (dilation - 1, 0)).flatten(1)[:, dilation - 1 :]
 
 
 def tile_heads(x: Tensor, value_heads: int) -> Tensor:
@@ -100,25 +110,25 @@ def rope(x: Tensor, positions: Tensor, spec: Spec) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], -1)
 
 
-def hide_future(scores: Tensor) -> Tensor:
-    """Mask scores [..., R, T], whose R rows are the last of the T."""
+def hide_future(scores: Tensor, visible: Tensor | None = None) -> Tensor:
+    """Mask scores [..., R, T], whose R rows are the last of the T. Sparse attention also masks all but `visible`."""
     rows, cached = scores.shape[-2:]
     future = torch.ones(rows, cached, dtype=torch.bool, device=scores.device).triu(cached - rows + 1)
-    return scores.masked_fill(future, -math.inf)
+    return scores.masked_fill(future if visible is None else future | ~visible, -math.inf)
 
 
-def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor | None = None) -> Tensor:
     """Causal attention of q [R, H, D], the last R of the T rows in keys and values [T, KV heads, D].
 
     Query head h uses KV head h div group.
     """
-    return weighted_values(attention_weights(q, keys, scale), values)
+    return weighted_values(attention_weights(q, keys, scale, visible), values)
 
 
-def attention_weights(q: Tensor, keys: Tensor, scale: float) -> Tensor:
+def attention_weights(q: Tensor, keys: Tensor, scale: float, visible: Tensor | None = None) -> Tensor:
     """[KV heads, group, R, T]."""
     grouped = q.unflatten(1, (keys.shape[1], -1))
-    return hide_future(scale * torch.einsum("rkgd,tkd->kgrt", grouped, keys)).softmax(-1)
+    return hide_future(scale * torch.einsum("rkgd,tkd->kgrt", grouped, keys), visible).softmax(-1)
 
 
 def weighted_values(weights: Tensor, values: Tensor) -> Tensor:
@@ -134,3 +144,40 @@ def routing_weights(probs: Tensor, chosen: Tensor) -> Tensor:
     """The probabilities [R, E] of the chosen experts [R, K], renormalised."""
     weights = probs.gather(-1, chosen)
     return weights / weights.sum(-1, keepdim=True)
+
+
+def block_scores(q: Tensor, keys: Tensor) -> Tensor:
+    """The indexer's scores [R, B], from q [R, H, D] and a key for each block [B, D]."""
+    return (q @ keys.T).relu().sum(1) / math.sqrt(q.shape[-1])
+
+
+def hide_unseen(scores: Tensor, seen: Tensor) -> Tensor:
+    """Mask scores [R, B] from each row's count of whole blocks on."""
+    return scores.masked_fill(torch.arange(scores.shape[1], device=scores.device) >= seen[:, None], -math.inf)
+
+
+def best_blocks(scores: Tensor, used: int) -> Tensor:
+    """[R, K], with -1 in the places that no block fills."""
+    scores = torch.nn.functional.pad(scores, (0, used), value=-math.inf)
+    best = top_k(scores, used)
+    return best.where(scores.gather(1, best) > -math.inf, -1)
+
+
+def is_chosen(chosen: Tensor, blocks: int) -> Tensor:
+    """[R, B] from [R, K], in which any number that is no block's is padding."""
+    places = chosen.where((chosen >= 0) & (chosen < blocks), blocks)
+    return chosen.new_zeros(len(chosen), blocks + 1, dtype=torch.bool).scatter(1, places, True)[:, :blocks]
+
+
+def ngram_windows(tokens: Tensor, ngram: Ngram) -> Tensor:
+    """Each token with those before it, newest first: [tokens, size]. EOS stands for all that lies before an EOS."""
+    windows = torch.nn.functional.pad(tokens, (ngram.size - 1, 0), value=ngram.eos).unfold(0, ngram.size, 1).flip(1)
+    before = windows[:, 1:]
+    return torch.cat([windows[:, :1], before.masked_fill((before == ngram.eos).cumsum(1) > 0, ngram.eos)], 1)
+
+
+def ngram_rows(windows: Tensor, ngram: Ngram) -> Tensor:
+    """Each head's row of the table [R, heads]. A head hashes the last 2 tokens, or the last 3, in 64 bits."""
+    terms = windows.numpy().astype(np.uint64) * np.array(ngram.multipliers, np.uint64)
+    hashes = np.bitwise_xor.accumulate(terms, 1)[:, 1:].repeat(ngram.heads_per_size, 1)
+    return torch.from_numpy((hashes % np.array(ngram.moduli, np.uint64)).astype(np.int64) + ngram.offsets)

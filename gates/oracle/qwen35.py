@@ -4,6 +4,7 @@ Read it from the top. Tap names are llama.cpp's, weight names are GGUF's, and `o
 for one row of a tap, and an `Estimate` for the values of many rows. `c` is the `Context` that an op runs in.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -90,7 +91,8 @@ def gated_deltanet(layer: Layer, x: Node) -> Node:
         return c.math.l2_norm(x.heads(dim), spec.eps).flat()
 
     def gated_norm(c: Context, x: Estimate, z: Estimate) -> Estimate:
-        return c.math.multiply(c.norm(x, c.weight("ssm_norm.weight")), c.math.silu(z))
+        activation = {"silu": c.math.silu, "sigmoid": c.math.sigmoid}[spec.delta_gate]
+        return c.math.multiply(c.norm(x, c.weight("ssm_norm.weight")), activation(z))
 
     qkv = layer.linear("linear_attn_qkv_mixed", x, "attn_qkv.weight", spec.conv_channels, head_dim=dim)
     z = layer.linear("z", x, "attn_gate.weight", heads * dim, head_dim=dim)
@@ -102,7 +104,8 @@ def gated_deltanet(layer: Layer, x: Node) -> Node:
     gate = layer.tap("gate", log_decay, step, kind=Kind.DECAY, weight="ssm_a")
 
     # A short conv mixes each channel of q, k and v with the rows before it. Then q and k get unit length.
-    qkv = layer.conv("conv_output_raw", qkv, "ssm_conv1d.weight", window_in="conv_states", window_out="conv_state_last")
+    windows = ("conv_states", "conv_state_last")
+    qkv = layer.conv("conv_output_raw", qkv, "ssm_conv1d.weight", spec.conv_width, windows)
     qkv = layer.silu("conv_output_silu", qkv)
     unit: dict[str, Any] = {"shape": keys, "head_dim": dim, "kind": Kind.L2_NORM}
     q = layer.tap("q_conv_predelta", lambda c, qkv: unit_heads(c, qkv[:, :keys]), qkv, **unit)
@@ -115,7 +118,11 @@ def gated_deltanet(layer: Layer, x: Node) -> Node:
     return layer.linear("linear_attn_out", out, "ssm_out.weight", spec.width)
 
 
-def gated_attention(layer: Layer, x: Node) -> Node:
+def dense_attention(layer: Layer, x: Node, q: Node, k: Node, v: Node) -> Node:
+    return layer.attention("attn_pregate", q, k, v)
+
+
+def gated_attention(layer: Layer, x: Node, attend: Callable[..., Node] = dense_attention) -> Node:
     """Grouped-query attention, with normed queries and keys, partial RoPE, and a sigmoid gate on the output."""
     spec = layer.spec
     dim, queries, cached = spec.head_dim, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
@@ -136,7 +143,7 @@ def gated_attention(layer: Layer, x: Node) -> Node:
     k = layer.norm("Kcur_normed", k, "attn_k_norm.weight")
     q = layer.rope("Qcur", q)
     k = layer.rope("Kcur", k, cached=True)
-    out = layer.attention("attn_pregate", q, k, v)
+    out = attend(layer, x, q, k, v)
     gate = layer.tap("gate_sigmoid", output_gate, full, shape=queries, head_dim=dim)
     out = layer.multiply("attn_gated", out, gate)
     return layer.linear("attn_output", out, "attn_output.weight", spec.width)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 
-from tapgate.gates.oracle import qwen35
+from tapgate.gates.oracle import qwen4exp, qwen35
 from tapgate.gates.oracle.graph.nodes import Node, Role, Stage
 from tapgate.model.errors import BadInput
 from tapgate.model.spec import Spec
@@ -12,6 +12,7 @@ ARCHITECTURES: dict[str, Callable[[Spec], tuple[Stage, ...]]] = {
     "qwen35": qwen35.stages,
     "qwen35moe": qwen35.stages,
     "qwen3next": qwen35.stages,
+    "qwen4exp": qwen4exp.stages,
 }
 
 
@@ -36,6 +37,11 @@ def tap_nodes(spec: Spec, graph: str) -> list[Node]:
 
 def tap_names(spec: Spec, graph: str) -> list[str]:
     return [node.name for node in tap_nodes(spec, graph)]
+
+
+def head_input(spec: Spec, graph: str) -> str:
+    """The tap whose rows `Oracle.logits` takes."""
+    return next(node.inputs[0] for node in tap_nodes(spec, graph) if node.role is Role.HEAD)
 
 
 def layer_stage(spec: Spec, layer: int) -> Stage:

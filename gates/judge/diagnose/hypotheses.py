@@ -53,14 +53,14 @@ class Hypotheses:
         plan.aim(filter(wanted, plan.judgeable()))
         return OracleCheck(chunks, Evaluator(run, plan, self.weights))
 
-    def retry(self, names: Collection[str], run: Run) -> OracleCheck:
-        check = self.check(lambda key: key[0] in names, run)
+    def retry(self, names: Collection[str], run: Run, stages: Sequence[Stage] | None = None) -> OracleCheck:
+        check = self.check(lambda key: key[0] in names, run, stages)
         self.runner([check])
         return check
 
-    def mended(self, names: Collection[str], run: Run) -> set[str]:
-        """Those of these failing taps that pass in another run, with most of their error gone."""
-        check = self.retry(names, run)
+    def mended(self, names: Collection[str], run: Run, stages: Sequence[Stage] | None = None) -> set[str]:
+        """Those of these failing taps that pass in another run or graph, with most of their error gone."""
+        check = self.retry(names, run, stages)
         return {name for name in names if check.passes(name) and not self._share_left(check, name) > 0.5}
 
     def known_faults(self, key: Key, failing: Collection[str]) -> Explanation | None:

@@ -49,6 +49,10 @@ def span(plan: Plan, key: Key) -> tuple[list[str], list[Key]]:
 def measured(node: Node, score: Score) -> str:
     if node.role is Role.CHOICE and math.isfinite(score.error):
         return f"an expert was passed over by a margin of {figure(score.error)}, band {figure(score.band)}"
+    if node.role is Role.BLOCKS and not score.band:
+        return f"{count(int(score.error), 'place')} left empty, though there were blocks to choose"
+    if node.role is Role.BLOCKS and math.isfinite(score.error):
+        return f"a block was passed over by a margin of {figure(score.error)}, band {figure(score.band)}"
     if not math.isfinite(score.error):
         return "it or an input is NaN or infinite"
     return f"error {figure(score.error)}, band {figure(score.band)}"

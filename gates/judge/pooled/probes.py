@@ -19,10 +19,12 @@ from tapgate.gates.judge.diagnose.signatures.fault import Fault, then
 from tapgate.gates.oracle.arithmetic.exact import Exact
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.error.selection import BlockChoice, regret
 from tapgate.gates.oracle.graph.nodes import Context, Key, Kind, Node, Role, Stage
 from tapgate.gates.oracle.graph.order import ELEMENTS_AT_ONCE, in_order, rows_at_once
 from tapgate.gates.oracle.graph.timeline import RowChunk
 from tapgate.gates.oracle.weights import Weights
+from tapgate.model.spec import Spec
 
 DECODE_ROWS = 9  # a step of at most this many rows is taken to have run the decode kernels
 SAMPLE_ROWS = 128  # of prefill steps
@@ -61,7 +63,7 @@ class Probes:
         self._plan, self._weights = plan, weights
         self._stage = {node.name: index for index, stage in enumerate(plan.stages) for node in stage.nodes}
         judged = {chunk for _, chunk in plan.targets}
-        self._chunks = _sample([chunk for chunk in chunks if chunk in judged])
+        self._chunks = _sample([chunk for chunk in chunks if chunk in judged], weights.model.spec)
         scope = self._scope()
         probes = [*self._of_ops(scope), *self._of_faults()]
         for probe in probes:
@@ -133,8 +135,10 @@ class Probes:
         return (Probe(fault.changed_nodes(self._weights.model), fault) for fault in FAULTS)
 
     def _trace(self, probe: Probe, scope: Sequence[Key]) -> None:
-        """Find what the probe may change. Routing stays as it was."""
+        """Find what the probe may change. Routing stays as it was, and so do the blocks, unless it is about them."""
         for key in scope:
+            if self._plan.nodes[key[0]].role is Role.BLOCKS and not (probe.fault and probe.fault.selects):
+                continue
             inputs = self._plan.inputs[key]
             if node := probe.nodes.get(key[0]):
                 found = [self._plan.resolve(needed, node) for needed in node.needs(key[1])]
@@ -185,27 +189,40 @@ class Probes:
             keys = [
                 key for chunk in chunks if (key := (node.name, chunk)) in probe.values and key in self._plan.targets
             ]
-            if keys:
+            if keys and node.role is Role.BLOCKS:
+                yield probe, node.name, {key[1]: _excess(self._right[key], probe.values[key]) for key in keys}
+            elif keys:
                 unit = 1 if probe.fault else GAIN
                 yield probe, node.name, {k[1]: (probe.values[k].value - self._right[k].value) / unit for k in keys}
+
+
+def _excess(right: Estimate, chosen: Estimate) -> Tensor:
+    """A choice has no direction. This is how far each row's margin exceeds its band."""
+    assert isinstance(right, BlockChoice)
+    return torch.sub(*regret(right.scores, chosen.value))
 
 
 def _joined(parts: Sequence[Estimate]) -> Estimate:
     return concat(parts) if len(parts) == 1 else Estimate.exact(torch.cat([part.value for part in parts]))
 
 
-def _sample(chunks: Sequence[RowChunk]) -> dict[RowChunk, None]:
+def _sample(chunks: Sequence[RowChunk], spec: Spec) -> dict[RowChunk, None]:
     """The first rows of prefill, the first decode steps, and the first chunk in each other situation."""
     sample: dict[RowChunk, None] = {}
     taken: Counter[tuple[str, bool]] = Counter()
     seen = set()
     for chunk in chunks:
-        decode, situation = is_decode(chunk), _situation(chunk)
+        decode, situation = is_decode(chunk), (*_situation(chunk), _is_sparse(chunk, spec))
         if taken[chunk.graph, decode] < (SAMPLE_STEPS if decode else SAMPLE_ROWS) or situation not in seen:
             sample[chunk] = None
             taken[chunk.graph, decode] += 1 if decode else chunk.rows
             seen.add(situation)
     return sample
+
+
+def _is_sparse(chunk: RowChunk, spec: Spec) -> bool:
+    """Whether sparse attention must leave out a block in every row."""
+    return spec.indexer is not None and chunk.start >= spec.indexer.budget + max(spec.draft_key_block, *spec.key_blocks)
 
 
 def _situation(chunk: RowChunk) -> tuple:

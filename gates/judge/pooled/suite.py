@@ -162,6 +162,10 @@ class PooledTests:
         return torch.cat([(taps.read(name, c) if taps.has(name, c) else self._latest[name][c]).value for c in chunks])
 
     def _project(self, probe: Probe, node: Node, moves: Mapping[RowChunk, Tensor]) -> None:
+        if node.role is Role.BLOCKS:
+            if probe.fault and any((excess > 0).any() for excess in moves.values()):
+                self.faults_shown.add(probe.fault.id)
+            return
         projections: dict[Path, Projection] = {}
         by_band = []
         for chunk, move in moves.items():
@@ -179,7 +183,7 @@ class PooledTests:
                 self._add_share(node.name, projection, probe.op)
             return
         found, measures = self.taps[node.name], []
-        if not probe.fault.rounds:
+        if not (probe.fault.rounds or probe.fault.selects):
             measures = [
                 own.known_fault(probe.fault.id, found.patterns[path].deviation) for path, own in projections.items()
             ]

@@ -12,6 +12,7 @@ from tapgate.gates.oracle.arithmetic.exact import Exact
 from tapgate.gates.oracle.error import attention, delta_rule, estimate, matmul, routing
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.precision import FLOATS, rounding
+from tapgate.gates.oracle.error.selection import Selection, choose
 from tapgate.gates.oracle.weights import Weights
 from tapgate.model.spec import Spec
 
@@ -42,6 +43,9 @@ class Estimated(Exact):
             return state
         return state.widened(rounding(state.value.square(), FLOATS[self.precision.state]))
 
+    def cached(self, x: Estimate) -> Estimate:
+        return attention.cached(x, self.precision)
+
     def add(self, a: Estimate, b: Estimate) -> Estimate:
         return estimate.add(a, b, self.precision)
 
@@ -56,6 +60,12 @@ class Estimated(Exact):
 
     def softplus(self, x: Estimate) -> Estimate:
         return estimate.softplus(x, self.precision)
+
+    def signed_root(self, x: Estimate) -> Estimate:
+        return estimate.signed_root(x, self.precision)
+
+    def total(self, x: Estimate) -> Estimate:
+        return estimate.total(x, self.precision)
 
     def swiglu(self, gate: Estimate, up: Estimate) -> Estimate:
         return self.multiply(self.silu(gate), up)
@@ -84,9 +94,19 @@ class Estimated(Exact):
         return replace(scan, value=other.value, state=replace(scan.state, value=other.state.value))
 
     def attention(
-        self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], tokens: Tensor, scale: float
+        self,
+        q: Estimate,
+        keys: Sequence[Estimate],
+        values: Sequence[Estimate],
+        tokens: Tensor,
+        scale: float,
+        selection: Selection | None = None,
     ) -> Estimate:
-        return attention.attention(q, keys, values, tokens, scale, self.precision)
+        return attention.attention(q, keys, values, tokens, scale, self.precision, selection)
+
+    def choose_blocks(self, q: Estimate, keys: Estimate, seen: Tensor, used: int) -> Estimate:
+        products = attention.products(q, keys, q.value.shape[-1] ** -0.5, self.precision)
+        return choose(products, seen, used, self.precision)
 
     def linear(self, x: Estimate, weights: Weights, name: str) -> Estimate:
         return matmul.linear(x, weights, name, self.precision)

@@ -10,6 +10,7 @@ from tapgate.gates.oracle.error import matmul, routing
 from tapgate.gates.oracle.error.delta_rule import Scan
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.error.selection import Selection
 from tapgate.gates.oracle.weights import Weights
 from tapgate.model.spec import Spec
 
@@ -50,6 +51,10 @@ class Exact:
     def loaded_state(self, state: Estimate) -> Estimate:
         return state
 
+    def cached(self, x: Estimate) -> Estimate:
+        """As it comes back from a cache of the KV cache's type."""
+        return x
+
     # Pointwise ops and norms.
 
     def add(self, a: Estimate, b: Estimate) -> Estimate:
@@ -66,6 +71,13 @@ class Exact:
 
     def softplus(self, x: Estimate) -> Estimate:
         return self.result(ops.softplus(x.value))
+
+    def signed_root(self, x: Estimate) -> Estimate:
+        return self.result(ops.signed_root(x.value))
+
+    def total(self, x: Estimate) -> Estimate:
+        """The sum over the last axis."""
+        return self.result(x.value.sum(-1))
 
     def swiglu(self, gate: Estimate, up: Estimate) -> Estimate:
         return self.result(ops.swiglu(gate.value, up.value))
@@ -101,11 +113,21 @@ class Exact:
         return Scan(out.value, out.variance, Estimate.exact(last))
 
     def attention(
-        self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], tokens: Tensor, scale: float
+        self,
+        q: Estimate,
+        keys: Sequence[Estimate],
+        values: Sequence[Estimate],
+        tokens: Tensor,
+        scale: float,
+        selection: Selection | None = None,
     ) -> Estimate:
         """Keys and values come as runs of consecutive rows. Only the error model reads those rows' tokens."""
         k, v = (torch.cat([run.value for run in runs]) for runs in (keys, values))
-        return self.result(ops.attention(q.value, k, v, scale))
+        return self.result(ops.attention(q.value, k, v, scale, selection and selection.visible))
+
+    def choose_blocks(self, q: Estimate, keys: Estimate, seen: Tensor, used: int) -> Estimate:
+        """Each row's best blocks, among as many as it has `seen`."""
+        return Estimate.exact(ops.best_blocks(ops.hide_unseen(ops.block_scores(q.value, keys.value), seen), used))
 
     # Matmuls and experts.
 

@@ -13,6 +13,7 @@ from tapgate.gates.oracle.error import matmul
 from tapgate.gates.oracle.error.delta_rule import Scan
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.error.precision import F32, FLOATS, Precision
+from tapgate.gates.oracle.error.selection import Selection
 from tapgate.gates.oracle.weights import Weights
 from tapgate.gates.oracle.weights.activations import really_quantized
 
@@ -93,6 +94,9 @@ class Rounded(Exact):
     def stored_window(self, window: Estimate) -> Estimate:
         return Estimate.exact(self._stored(window.value))
 
+    def cached(self, x: Estimate) -> Estimate:
+        return Estimate.exact(self._cached(x.value))
+
     def swiglu(self, gate: Estimate, up: Estimate) -> Estimate:
         return self.multiply(self.silu(gate), up) if self._casts.unfused else super().swiglu(gate, up)
 
@@ -114,12 +118,24 @@ class Rounded(Exact):
         return Scan(scan.value, scan.variance, Estimate.exact(self._stored(scan.state.value)))
 
     def attention(
-        self, q: Estimate, keys: Sequence[Estimate], values: Sequence[Estimate], tokens: Tensor, scale: float
+        self,
+        q: Estimate,
+        keys: Sequence[Estimate],
+        values: Sequence[Estimate],
+        tokens: Tensor,
+        scale: float,
+        selection: Selection | None = None,
     ) -> Estimate:
         k, v = (self._cached(torch.cat([run.value for run in runs])) for runs in (keys, values))
         operands = self.precision.attention_operands if self._casts.attention_operands else torch.float32
-        weights = ops.attention_weights(cast(q.value, operands), k, scale)
+        weights = ops.attention_weights(cast(q.value, operands), k, scale, selection and selection.visible)
         return self.result(self._engine.summed(ops.weighted_values(cast(weights, operands), v)))
+
+    def choose_blocks(self, q: Estimate, keys: Estimate, seen: Tensor, used: int) -> Estimate:
+        """Ties go to the later block, and in the exact oracle to the earlier one: an engine may break them any way."""
+        scores = ops.hide_unseen(self._engine.summed(ops.block_scores(q.value, keys.value)), seen)
+        from_end = ops.best_blocks(scores.flip(1), used)
+        return Estimate.exact((scores.shape[1] - 1 - from_end).where(from_end >= 0, -1))
 
     def linear(self, x: Estimate, weights: Weights, name: str) -> Estimate:
         rows = self._activations(x.value, weights.model.tensors[name].type)

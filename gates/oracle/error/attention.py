@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tapgate.gates import pins
 from tapgate.gates.oracle import ops
-from tapgate.gates.oracle.error.estimate import Estimate, concat, softmax_spread
+from tapgate.gates.oracle.error.estimate import Estimate, concat, softmax_spread, spread
 from tapgate.gates.oracle.error.matmul import weighted
 from tapgate.gates.oracle.error.precision import (
     F16,
@@ -22,6 +22,7 @@ from tapgate.gates.oracle.error.precision import (
     underflow,
     unit,
 )
+from tapgate.gates.oracle.error.selection import Selection
 from tapgate.gates.oracle.weights import upload
 
 SCORES_AT_ONCE = {"cuda": 1 << 22, "cpu": 1 << 18}  # few launches, or few cache misses
@@ -35,6 +36,7 @@ def attention(
     tokens: Tensor,
     scale: float,
     precision: Precision,
+    selection: Selection | None = None,
 ) -> Estimate:
     """q [R, H, D] over runs of keys and values [T, KV heads, D], not yet rounded for the cache. q's rows are last.
 
@@ -46,14 +48,21 @@ def attention(
     step = max(LEAST_ROWS, SCORES_AT_ONCE[q.value.device.type] // (group * len(tokens)))
     heads = []
     for head in range(kv_heads):
-        k, v = (_cached(concat([run[:, head] for run in runs]), precision) for runs in (keys, values))
+        k, v = (cached(concat([run[:, head] for run in runs]), precision) for runs in (keys, values))
         queries = _query(q[:, head * group : (head + 1) * group], precision)
         blocks = []
         for start in range(0, rows, step):
             seen = len(tokens) - rows + min(rows, start + step)
-            blocks.append(_attend(queries[start : start + step], k[:seen], v[:seen], kinds[:seen], scale, precision))
+            own = slice(start, start + step)
+            chosen = selection and selection.part(own, seen)
+            blocks.append(_attend(queries[own], k[:seen], v[:seen], kinds[:seen], chosen, scale, precision))
         heads.append(concat(blocks))
     return concat(heads, 1)
+
+
+def products(q: Estimate, k: Estimate, scale: float, precision: Precision) -> Estimate:
+    """The scaled products [H, R, T] of q [R, H, D] with one head of keys [T, D], as they come from the cache."""
+    return _scores(_query(q, precision).map(lambda x: x.transpose(0, 1)), k, scale, precision)
 
 
 def _operand(x: Estimate, precision: Precision) -> Estimate:
@@ -75,7 +84,7 @@ def _in_blocks(x: Tensor, steps: int) -> Tensor:
     return blocks + blocks.mean(-1, keepdim=True) + rotated
 
 
-def _cached(x: Estimate, precision: Precision) -> Estimate:
+def cached(x: Estimate, precision: Precision) -> Estimate:
     if precision.kv in STEPS:
         return _operand(x.widened(_in_blocks(x.value, STEPS[precision.kv])), precision)
     dtype = FLOATS[precision.kv]
@@ -88,10 +97,18 @@ def _cached(x: Estimate, precision: Precision) -> Estimate:
     return _operand(x, precision) if unit(precision.attention_operands) > unit(dtype) else x
 
 
-def _attend(q: Estimate, k: Estimate, v: Estimate, kinds: Tensor, scale: float, precision: Precision) -> Estimate:
+def _attend(
+    q: Estimate,
+    k: Estimate,
+    v: Estimate,
+    kinds: Tensor,
+    selection: Selection | None,
+    scale: float,
+    precision: Precision,
+) -> Estimate:
     """q [R, group, D] over one KV head's k and v [T, D]. `kinds` [T] numbers the distinct tokens."""
     scores = _scores(q.map(lambda x: x.transpose(0, 1)), k, scale, precision)
-    log = ops.hide_future(scores.value).log_softmax(-1)
+    log = ops.hide_future(scores.value, selection and selection.visible).log_softmax(-1)
     p = log.exp()
     o = p @ v.value
     same_token = _by_token(p, kinds)
@@ -100,14 +117,14 @@ def _attend(q: Estimate, k: Estimate, v: Estimate, kinds: Tensor, scale: float, 
     # A score's error moves the output along v - o.
     of_scores = scores.variance + (F32 * (pins.FUNCTION_UNITS - log.clamp(min=-100))).square()
     of_p = softmax_spread(log, of_scores) * same_token
-    moved = of_p @ v_squares - 2 * o * (of_p @ v.value) + o_squares * of_p.sum(-1, keepdim=True)
+    moved = spread(of_p, v.value, o) + (selection.swaps(scores.value, v.value, o) if selection else 0)
 
     # What the values have in common, as a channel that hardly changes, may be wrong in all of them alike.
     weights = p * same_token
     relative = (v.variance.sum(-1, keepdim=True) / v_squares.sum(-1, keepdim=True).clamp(min=1e-300)).clamp(max=1)
     common = (p @ relative.sqrt()).square() * (1 - weights.sum(-1, keepdim=True)).clamp(min=0)
 
-    variance = moved.clamp(min=0) + weights @ v.variance + o_squares * common + _summed(p, v.value, o, precision)
+    variance = moved + weights @ v.variance + o_squares * common + _summed(p, v.value, o, precision)
     variance += precision.result(o_squares, f32_units=pins.FUNCTION_UNITS)
     return Estimate(o, variance).map(lambda x: x.transpose(0, 1))
 

@@ -87,6 +87,19 @@ def weighted_sum(terms: Estimate, dim: int, precision: Precision) -> Estimate:
     return Estimate(y, terms.variance.sum(dim) + rounded)
 
 
+def total(terms: Estimate, precision: Precision) -> Estimate:
+    """A long sum over the last axis, which is held in f32."""
+    y = terms.value.sum(-1)
+    summed = (terms.value.square().sum(-1) + y.square()) * summing(terms.value.shape[-1])
+    return Estimate(y, terms.variance.sum(-1) + summed + precision.result(y.square()))
+
+
+def spread(weights: Tensor, v: Tensor, centre: Tensor) -> Tensor:
+    """The squared distances of the rows of v [T, D] from `centre` [..., D], summed with `weights` [..., T]."""
+    squares = weights @ v.square() - 2 * centre * (weights @ v) + centre.square() * weights.sum(-1, keepdim=True)
+    return squares.clamp(min=0)
+
+
 def _exp_units(x: Tensor) -> Tensor:
     """Relative error of sigmoid(x): exp rounds its argument, which counts where exp(-x) outweighs the 1."""
     return pins.FUNCTION_UNITS + (-x).clamp(min=0)
@@ -107,6 +120,11 @@ def softplus(x: Estimate, precision: Precision) -> Estimate:
     """log(1 + exp(x)) errs absolutely, by the rounding of the 1, however small the result."""
     y = carried(ops.softplus, x)
     return y.widened(precision.result(y.value.square()) + (pins.FUNCTION_UNITS * F32 * (1 + y.value)).square())
+
+
+def signed_root(x: Estimate, precision: Precision) -> Estimate:
+    y = carried(ops.signed_root, x)
+    return y.widened(precision.result(y.value.square(), f32_units=pins.FUNCTION_UNITS))
 
 
 def softmax(x: Estimate, precision: Precision) -> Estimate:

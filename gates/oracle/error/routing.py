@@ -64,15 +64,19 @@ def regret(ranked: Estimate, chosen: Tensor) -> tuple[Tensor, Tensor]:
     return margin.gather(1, worst)[:, 0], band.gather(1, worst)[:, 0]
 
 
-def _doubt(ranked: Estimate, chosen: Tensor) -> Tensor:
-    """[R, E]: the share of each expert's output that counts as a deviation. It is 0 where no swap is possible.
+def swap_share(margin: Tensor, band: Tensor) -> Tensor:
+    """The share of a swap's effect that counts as a deviation. It is 0 where the margin allows no swap.
 
     A swap across a margin of z deviations is as rare as an error of z deviations, so its share is 1 / z.
     """
-    margin, band = _margins(ranked, chosen)
     deviation = band / (pins.SIGMAS + pins.PEAK_SIGMAS)
     share = (deviation / margin.abs()).clamp(pins.ROUTING_LEAST_SWAP_SHARE, pins.ROUTING_SWAP_SHARE)
-    share = share.where((margin >= -band) & _passed_over(ranked, chosen), 0)
+    return share.where(margin >= -band, 0)
+
+
+def _doubt(ranked: Estimate, chosen: Tensor) -> Tensor:
+    """[R, E]: that share of each expert's output."""
+    share = swap_share(*_margins(ranked, chosen)).where(_passed_over(ranked, chosen), 0)
     return share.amax(1).scatter(1, chosen, share.amax(2))
 
 

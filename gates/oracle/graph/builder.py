@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.graph import history
 from tapgate.gates.oracle.graph.nodes import Kind, Node, Op, Role, Stage
 from tapgate.model.spec import Spec
@@ -14,13 +15,14 @@ _MTP_PREFIXED = (
     *("ffn_shexp_gated", "ffn_out"),
 )
 _DRAFT_NAMES = {op: f"mtp_{op}" for op in _MTP_PREFIXED} | {"attn_output": "mtp_attn_out", "l_out": "mtp_post_ffn"}
-_DRAFT_HEAD = ("h_nextn", "result_output")
+_DRAFT_HEAD = ("h_nextn", "result_norm", "result_output")
 
 # The ops whose taps split a layer most evenly, the best first. A failure's advice suggests them.
 _WAYPOINTS = (
-    ("attn_residual", "mtp_eh_proj", "h_nextn"),
+    ("attn_residual", "ple_residual", "mtp_eh_proj", "h_nextn"),
     ("conv_output_silu", "attn_output", "Qcur", "Kcur", "Vcur", "attn_pregate", "mtp_enorm", "mtp_hnorm"),
     ("attn_post_norm", "ffn_moe_topk", "ffn_moe_out", "ffn_shexp", "ffn_swiglu"),
+    ("indexer_top_k", "hc_attn_mixed", "hc_ffn_mixed", "ple_gated_value", "result_norm"),
 )
 
 
@@ -64,8 +66,8 @@ class Layer:
             compute=compute,
             inputs=tuple(x.name for x in inputs),
             reach=getattr(compute, "reach", fields.pop("reach", None)),
-            part=self._part,
-            waypoint=next((rank for rank, ops in enumerate(_WAYPOINTS, 1) if op in ops), 0),
+            part=fields.pop("part", self._part),
+            waypoint=next((rank for rank, own in enumerate(_WAYPOINTS, 1) if op in own), 0),
             **fields,
         )
         self._nodes.append(node)
@@ -110,13 +112,13 @@ class Layer:
         """Over the keys and values of these rows and of all before them."""
         return self.tap(op, history.Attention(k.name, v.name), q, kind=Kind.ATTENTION)
 
-    def conv(self, op: str, x: Node, weight: str, *, window_in: str, window_out: str) -> Node:
+    def conv(self, op: str, x: Node, weight: str, width: int, windows: tuple[str, str], dilation: int = 1) -> Node:
         """A causal depthwise conv, with taps for the window of earlier rows that it takes over and hands on."""
-        shape = (self.spec.conv_width - 1, *x.shape)
+        shape, (window_in, window_out) = ((width - 1) * dilation, *x.shape), windows
         window = self._carried(window_in, window_out, shape, history.slide, x)
         y = self._in_step(
             op,
-            lambda c, window, x: c.math.conv(window, x, c.weight(weight)),
+            lambda c, window, x: c.math.conv(window, x, ops.dilated(c.weight(weight), dilation)),
             window,
             x,
             shape=x.shape,

@@ -1,6 +1,6 @@
 """The ops that look at earlier rows. They take them from earlier taps, never from an engine's own cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error.delta_rule import Scan
 from tapgate.gates.oracle.error.estimate import Estimate, concat
+from tapgate.gates.oracle.error.selection import Selection
 from tapgate.gates.oracle.graph.nodes import Context, Key
 from tapgate.gates.oracle.graph.timeline import History, RowChunk, Rows
+from tapgate.model.spec import Ngram
 
 
 def committed(chunk: RowChunk) -> Rows | None:
@@ -64,8 +66,41 @@ class Carried:
         return c.math.loaded_state(state)
 
 
-def _cache(chunk: RowChunk) -> History:
+def kept_rows(chunk: RowChunk) -> History:
+    return chunk.earlier
+
+
+def so_far(chunk: RowChunk) -> History:
+    """The slot's rows, to the end of this chunk."""
     return (*chunk.earlier, Rows(chunk, 0, chunk.rows))
+
+
+def last_rows(history: History, count: int) -> History:
+    if not count or not history:
+        return ()
+    last = history[-1]
+    start = max(last.start, last.stop - count)
+    return (*last_rows(history[:-1], count - (last.stop - start)), Rows(last.chunk, start, last.stop))
+
+
+@dataclass(frozen=True)
+class Ngrams:
+    """The table's rows for each token's n-grams, which reach back into earlier steps. Only those rows are read."""
+
+    ngram: Ngram
+    table: str
+    earlier: Callable[[RowChunk], History] = kept_rows
+    rows: Callable[[Tensor, Ngram], Tensor] = ops.ngram_rows
+
+    def reach(self, chunk: RowChunk) -> list[Key]:
+        return []  # it takes only tokens from earlier rows
+
+    def __call__(self, c: Context) -> Estimate:
+        chunk = c.chunks[0]
+        before = last_rows(self.earlier(chunk), self.ngram.size - 1)
+        tokens = torch.cat([*(rows.token_ids for rows in before), chunk.token_ids])
+        rows = self.rows(ops.ngram_windows(tokens, self.ngram)[-chunk.rows :], self.ngram)
+        return c.math.embedding(c.weights.rows(self.table, rows.flatten()).reshape(chunk.rows, -1))
 
 
 @dataclass(frozen=True)
@@ -74,24 +109,29 @@ class Attention:
 
     keys: str
     values: str
-    cache: Callable[[RowChunk], History] = _cache
+    cache: Callable[[RowChunk], History] = so_far
 
     def reach(self, chunk: RowChunk) -> list[Key]:
         return [(name, rows.chunk) for rows in self.cache(chunk) for name in (self.keys, self.values)]
 
     def __call__(self, c: Context, q: Estimate, *cached: Estimate) -> Estimate:
+        return self.attend(c, q, cached)
+
+    def attend(
+        self, c: Context, q: Estimate, cached: Sequence[Estimate], selection: Selection | None = None
+    ) -> Estimate:
         width, history = c.spec.head_dim, self.cache(c.chunks[0])
         keys, values = (
             [x[rows.start : rows.stop].heads(width) for x, rows in zip(cached[part::2], history, strict=True)]
             for part in (0, 1)
         )
-        tokens = torch.cat([rows.chunk.token_ids[rows.start : rows.stop] for rows in history])
-        return c.math.attention(q.heads(width), keys, values, tokens, c.spec.attention_scale).flat()
+        tokens = torch.cat([rows.token_ids for rows in history])
+        return c.math.attention(q.heads(width), keys, values, tokens, c.spec.attention_scale, selection).flat()
 
 
 @dataclass(frozen=True)
 class Feed:
-    """The hidden rows that a draft step takes: the trunk's or, in a chain, the draft's own. Both are normed."""
+    """The hidden rows that a draft step takes: the trunk's or, in a chain, the draft's own."""
 
     width: int
     trunk: str

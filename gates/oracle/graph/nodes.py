@@ -62,8 +62,15 @@ class Context:
         return self.math.embedding(self.weights.rows(self.named(table), self.tokens))
 
     def norm(self, x: Estimate, gain: Tensor) -> Estimate:
-        """RMS norm of each head, or of the whole row: whichever is as wide as the gains."""
-        return self.math.rms_norm(x.heads(len(gain)), gain, self.spec.eps).flat()
+        """RMS norm of each head, or of the whole row: whichever is as wide as the gains' last axis."""
+        return self.math.rms_norm(x.heads(gain.shape[-1]), gain, self.spec.eps).flat()
+
+    def scaled(self, x: Estimate, factor: float) -> Estimate:
+        return self.math.multiply(x, Estimate.exact(x.value.new_tensor(factor)))
+
+    def mean(self, x: Estimate) -> Estimate:
+        """Of a few vectors in each row: [R, n, D] -> [R, D]."""
+        return self.math.mix(x, Estimate.exact(x.value.new_ones(x.value.shape[:2])), 1 / x.value.shape[1])
 
     def rope(self, x: Estimate, spec: Spec | None = None) -> Estimate:
         return self.math.rope(x.heads(self.spec.head_dim), self.positions, spec or self.spec).flat()
@@ -83,6 +90,7 @@ class Role(Enum):
     CARRIED = auto()  # what a step takes over from earlier ones
     OUTPUT = auto()  # what later layers and steps start from
     CHOICE = auto()  # the chosen experts
+    BLOCKS = auto()  # the chosen blocks of keys
     PER_EXPERT = auto()  # in the order of the chosen experts
     HEAD = auto()  # logits, of every row or of a step's last
 
@@ -100,6 +108,8 @@ class Kind(StrEnum):
     DELTA_RULE = "delta rule"
     ROPE = "RoPE"
     ATTENTION = "attention"
+    INDEXER = "indexer"
+    STREAM_MIX = "mix of streams"
     ROUTER = "router"
     EXPERTS = "routed experts"
     SUM = "sum"
@@ -124,11 +134,11 @@ class Node:
     state: bool = False  # there is one for a step, not one for each row
     for_band: int = 0  # trailing inputs that the value does not depend on
     kind: Kind = Kind.POINTWISE
-    part: str = ""  # "deltanet", "attention" or "ffn"; empty for the norms and sums around them
+    part: str = ""  # "deltanet", "attention", "ffn" or "ngram"; empty for the norms and sums around them
     weight: str | None = None  # the tensor that it reads, without `blk.N.`
     head_dim: int | None = None  # its last axis is whole heads of this width
     cached: bool = False  # it goes into the KV cache
-    waypoint: int = 0  # how evenly a tap here splits a layer, from 1, the best, to 3; 0 if it does not
+    waypoint: int = 0  # how evenly a tap here splits a layer, from 1, the best, to 4; 0 if it does not
     aliases: tuple[str, ...] = ()  # other taps of the same kernel: a precision that is declared for them holds here too
 
     def needs(self, chunk: RowChunk) -> list[Key]:

@@ -31,6 +31,14 @@ class Rows:
         """The position after them."""
         return self.chunk.start + self.stop
 
+    @property
+    def positions(self) -> torch.Tensor:
+        return torch.arange(self.chunk.start + self.start, self.end)
+
+    @property
+    def token_ids(self) -> torch.Tensor:
+        return self.chunk.token_ids[self.start : self.stop]
+
 
 History = tuple[Rows, ...]  # consecutive positions
 

@@ -49,11 +49,13 @@ FAULTS = tuple(
             "draft_fed_before_the_final_norm",
             ("mtp_h_input",),
             rewired(lambda spec: {"trunk": f"l_out-{spec.layers - 1}"}),
+            possible=lambda spec: not spec.streams,  # with streams, that is the right feed
         ),
         Fault(
             "chain_fed_unnormed_output",
             ("mtp_h_input",),
             rewired(lambda spec: {"chain": f"mtp_post_ffn-{spec.layers}"}),
+            possible=lambda spec: not spec.streams,
         ),
         Fault(
             "hidden_before_embedding",

@@ -15,7 +15,9 @@ from tapgate.model.spec import Spec
 
 Change = Callable[[Node, Stage, ModelFile], Node | None]  # None leaves the node as it is
 
-NORMS = ("attn_norm", "attn_post_norm", "Qcur_normed", "Kcur_normed", "h_nextn", "mtp_enorm", "mtp_hnorm")
+_ROW_NORMS = ("attn_norm", "attn_post_norm", "Qcur_normed", "Kcur_normed", "h_nextn", "mtp_enorm", "mtp_hnorm")
+STREAM_NORMS = ("hc_attn_norm", "hc_ffn_norm", "hc_head_norm", "ple_key_normed", "ple_query_normed", "ple_conv_normed")
+NORMS = (*_ROW_NORMS, *STREAM_NORMS, "indexer_q_normed", "indexer_pool_k_new")
 ROPES = ("Qcur", "Kcur")
 
 
@@ -30,6 +32,7 @@ class Fault:
     possible: Callable[[Spec], bool] = lambda spec: True
     shows_at: str | None = None  # the op to name if it fails too, though an earlier one fails first
     rounds: bool = False  # it only rounds, as a right engine of a coarser precision also does
+    selects: bool = False  # it changes which keys are attended to, as a right engine on a tie also does
 
     @property
     def title(self) -> str:

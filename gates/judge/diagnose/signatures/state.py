@@ -16,7 +16,7 @@ _CONV, _STATE, _BOTH = ("conv_states",), ("state_predelta",), ("conv_states", "s
 _NO_CARRY = "second_chunk_ignores_carried_state"
 
 
-def _after_rejected_rows(chunk: RowChunk) -> Rows | None:
+def after_rejected_rows(chunk: RowChunk) -> Rows | None:
     rows = committed(chunk)
     return rows and Rows(rows.chunk, 0, rows.chunk.rows)
 
@@ -56,8 +56,8 @@ def _forms(fault: str, before: Before, *forms: tuple[str, ...]) -> list[Fault]:
 
 
 FAULTS = (
-    *_forms("rejected_rows_stay_in_state", _after_rejected_rows, _STATE, _BOTH),
-    *_forms("conv_window_not_rolled_back", _after_rejected_rows, _CONV),
+    *_forms("rejected_rows_stay_in_state", after_rejected_rows, _STATE, _BOTH),
+    *_forms("conv_window_not_rolled_back", after_rejected_rows, _CONV),
     *_forms("plain_pass_reads_first_snapshot", _first_snapshot, _STATE, _BOTH),
     *_forms("verified_state_never_committed", _before_verified_pass, _STATE, _BOTH),
     *_forms(_NO_CARRY, _afresh_for_a_chunk, _BOTH),
