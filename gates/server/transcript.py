@@ -1,4 +1,4 @@
-"""The requests whose answers the oracle judges. Their number and lengths do not depend on what the server says."""
+"""The requests whose answers the oracle judges. Whatever the server says, their number and lengths are bounded."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from tapgate.model.generate.sampling_params import Sampling
 PROMPT_LENGTHS = (8, 10, 13, 16, 20, 25, 34, 66)
 TEXT_TOKENS = 24
 FIRST_TOKEN_LENGTHS = (5, 13, 21)  # prefixes of each text, whose one token no draft or rollback can have touched
+UNDRAFTED_TOKENS, UNDRAFTED_EVERY = 2, 4  # a request this short has no place for a draft
 REPEAT_TOKENS = 5
 CONCURRENT_TOKENS = (14, 7, 11)  # they differ, so that requests join and leave a running batch
 SAMPLED_PROMPT, SAMPLED_TOKENS = 8, 48
@@ -39,6 +40,7 @@ class Repeats:
 class Transcript:
     texts: list[ServerCompletion]  # greedy, cold and one at a time
     first_tokens: list[ServerCompletion]
+    undrafted: list[ServerCompletion]  # parts of `texts` that came without logprobs
     sampled: list[ServerCompletion]
     long: list[ServerCompletion] = field(default_factory=list)  # as `texts`; none if the context is too short
     cached: Repeats = Repeats()
@@ -49,7 +51,7 @@ class Transcript:
 
     @property
     def baseline(self) -> list[ServerCompletion]:
-        return [*self.texts, *self.first_tokens, *self.long]
+        return [*self.texts, *self.first_tokens, *self.undrafted, *self.long]
 
     @property
     def completions(self) -> list[ServerCompletion]:
@@ -68,6 +70,7 @@ def record(api: Api, prompts: Prompts, *, rounds: int, chunk: int, parallel: int
     transcript = Transcript(
         texts,
         [api.complete(Query(prefix, 1)) for prefix in prefixes],
+        [api.complete(query) for text in texts for query in _for_missing_logprobs(text)],
         [_sampled(api, prompts, (seed * len(lengths) + index) % 2**31) for index in range(len(lengths))],
     )
     resumed = _add_long_prompts(api, prompts, chunk, transcript)
@@ -82,6 +85,12 @@ def without_the_draft(plain: Api, texts: Sequence[ServerCompletion]) -> Repeats:
     if any(each.drafts and each.drafts.proposed for each in completions):
         raise BadInput(f"--plain-url must have the draft off, but {plain.connection.url} drafts")
     return Repeats(completions)
+
+
+def _for_missing_logprobs(text: ServerCompletion) -> list[Query]:
+    """Some llama-servers give logprobs only for the tokens of a pass that had no draft."""
+    starts = range(len(text.prompt) + 1, len(text.text), UNDRAFTED_EVERY) if text.logprobs else ()
+    return [Query(text.text[:start], UNDRAFTED_TOKENS) for start in starts if start not in text.logprobs]
 
 
 def _sampled(api: Api, prompts: Prompts, seed: int) -> ServerCompletion:

@@ -11,11 +11,6 @@ from pathlib import Path
 
 import httpx2
 
-from tapgate.gates.request import Request
-from tapgate.gates.server import gate
-from tapgate.gates.server.target import ServerTarget
-from tapgate.model.device import Device
-
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
 CHUNK = 64
@@ -29,8 +24,12 @@ def llama_servers():
     return {prefix.name: program for prefix in prefixes if (program := prefix / "bin/llama-server").exists()}
 
 
+def is_b9222(program):
+    """It gives wrong tokens when it drafts for several slots at once. Its --version does not give its number."""
+    return b"3c585b3" in subprocess.run([program, "--version"], capture_output=True).stderr
+
+
 def llama_server(program, model, *flags, depth=2, slots=1):
-    """One slot by default, because b9222 gives wrong tokens when it drafts for several at once."""
     draft = ["--spec-type", "draft-mtp", "--spec-draft-n-max", depth] if depth else []
     quiet = ["-t", 1, "--poll", 0, "--threads-http", 4, "--cache-ram", 0]
     return serving([program, "-m", model, "-c", 768 * slots, "-np", slots, "-ub", CHUNK, *quiet, *draft, *flags])
@@ -68,16 +67,3 @@ def _healthy(url):
     with suppress(httpx2.TransportError):
         return httpx2.get(f"{url}/health", trust_env=False, verify=False).is_success
     return False
-
-
-def run_gate(url, model, depth=None, seed=0, **target):
-    target = {"prefill_chunk": CHUNK} | target
-    return gate.run(Request(model, Device("cpu", "CPU"), depth=depth, seed=seed, server=ServerTarget(url, **target)))
-
-
-def failed(result):
-    return {clause.name: clause.failure for clause in result.clauses if clause.verdict == "fail"}
-
-
-def verdicts(result):
-    return {clause.name: clause.verdict for clause in result.clauses}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from tapgate.gates.server.clauses.rows import RowJudge, rows_of
-from tapgate.gates.server.noise import Errors, rms, sizes
+from tapgate.gates.server.noise import Errors, Noise, rms, sizes
 from tapgate.gates.server.predictions import Predictions
 from tapgate.gates.server.queries import Logprobs, Row, Tokens
 from tapgate.gates.server.transcript import Repeats, Transcript
@@ -67,13 +67,18 @@ def tokens_after_a_rejection_are_right(
 
     The first tokens of requests are the control: no rollback comes before them.
     """
-    control = Errors.of(rows_of(transcript.first_tokens), predictions.exact)
-    worst = judge.noise.worst(control)
-    typical = np.median(sizes(control.logprobs)) if control.logprobs else 0
-    if (worst and worst.fails) or typical > judge.noise.logprobs.narrowest:
-        return Clause.not_run(REJECTED, "the server is wrong before any rejection too")
     if not rejected:
         return Clause.not_run(REJECTED, "the oracle predicts no rejection in these texts: raise --rounds")
     errors = Errors.of((row for row in rows_of(transcript.texts) if row.context in rejected), predictions.exact)
     subject = "first tokens are right, but those after a rejected draft are not"
-    return judge.clause(REJECTED, errors, subject, "how the recurrent state and the conv window are rolled back")
+    clause = judge.clause(REJECTED, errors, subject, "how the recurrent state and the conv window are rolled back")
+    if clause.failure and _is_off(Errors.of(rows_of(transcript.first_tokens), predictions.exact), judge.noise):
+        return Clause.not_run(REJECTED, "the server is wrong before any rejection too")
+    return clause
+
+
+def _is_off(control: Errors, noise: Noise) -> bool:
+    """The control has few rows, so a median beyond the narrowest band counts too."""
+    worst = noise.worst(control)
+    typical = np.median(sizes(control.logprobs)) if control.logprobs else 0
+    return bool(worst and worst.fails) or typical > noise.logprobs.narrowest

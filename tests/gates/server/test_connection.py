@@ -4,8 +4,9 @@ import socket
 import threading
 
 import pytest
-from server_processes import LOOPBACK, run_gate
+from server_processes import LOOPBACK
 from server_proxies import NOT_FOUND, answering
+from server_verdicts import run_gate
 
 from tapgate.gates.server import connection
 from tapgate.gates.server.connection import Connection

@@ -3,8 +3,8 @@
 import math
 
 import pytest
-from server_processes import failed, run_gate, verdicts
 from server_proxies import NOT_FOUND, Sglang, TextOnly, Vllm, answering
+from server_verdicts import failed, run_gate, verdicts
 
 from tapgate.gates.server.apis import connect
 from tapgate.gates.server.apis.base import best

@@ -3,8 +3,9 @@
 import threading
 
 import pytest
-from server_processes import CHUNK, failed, run_gate, verdicts
+from server_processes import CHUNK
 from server_proxies import answering, proxy
+from server_verdicts import failed, run_gate, verdicts
 
 from tapgate.gates.server import transcript
 from tapgate.gates.server.clauses import consistency, draft_on, sampling, tokenizer

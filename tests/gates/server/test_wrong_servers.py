@@ -1,54 +1,18 @@
-"""llama-server and mlx-lm's server, right and started wrongly. TAPGATE_SERVER_SEEDS=50 counts false alarms."""
+"""A real llama-server, started wrongly."""
 
-import os
 import shutil
 
 import gguf
 import pytest
-from server_models import dense_checkpoint, small_model
-from server_processes import failed, llama_server, llama_servers, mlx_server, run_gate, verdicts
+from server_models import small_model
+from server_processes import llama_server
+from server_verdicts import DRAFT_ON, FOR_ANY_SERVER, failed, passed, run_gate, verdicts
 
-from tapgate.gates.server.clauses import consistency, draft_on, draft_right, sampling, tokenizer
+from tapgate.gates.server.clauses import consistency, draft_on, draft_right, sampling
 from tapgate.gates.server.clauses.model import LOGPROBS, MARGINS
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.refsets.defaults import MODEL
-
-SEEDS = range(int(os.environ.get("TAPGATE_SERVER_SEEDS", "1")))
-DRAFT_ON = {draft_on.UNNAMED, draft_on.FOR_GREEDY, draft_on.FOR_MODEL_CARD}
-FOR_ANY_SERVER = {LOGPROBS, MARGINS, consistency.CACHED, consistency.REUSED, sampling.SAMPLING, tokenizer.TOKENIZER}
-
-
-def passed(result):
-    return {name for name, verdict in verdicts(result).items() if verdict == "pass"}
-
-
-def assert_no_alarm(url, model, depth, expected):
-    """With -s, it prints how near each seed came to failing."""
-    alarms = {}
-    for seed in SEEDS:
-        result = run_gate(url, model, depth, seed)
-        if unexpected := [c for c in result.clauses if c.failure or (c.name in expected and c.verdict != "pass")]:
-            alarms[seed] = unexpected
-        figures = result.data["rows"] | {key: result.data[key] for key in ("drafts", "sampling") if key in result.data}
-        shares = ", ".join(f"{name.split('_')[0]} {own['share_of_band']:.2f}" for name, own in figures.items())
-        print(f"seed {seed}: {unexpected or 'no alarm'}; shares of a band: {shares}", flush=True)
-    assert not alarms
-
-
-@pytest.mark.parametrize("build", llama_servers())
-def test_right_llama_server_raises_no_alarm(build):
-    slots = 1 if "b9222" in build else 4
-    expected = FOR_ANY_SERVER | DRAFT_ON | {draft_on.DEPTH, draft_right.ACCEPTED, consistency.REJECTED}
-    with llama_server(llama_servers()[build], MODEL, slots=slots) as url:
-        assert_no_alarm(url, open_model(MODEL), 2, expected | ({consistency.CONCURRENT} if slots > 1 else set()))
-
-
-def test_right_mlx_server_raises_no_alarm(tmp_path):
-    pytest.importorskip("mlx_lm")
-    model = dense_checkpoint(tmp_path)
-    with mlx_server(model.path) as url:
-        assert_no_alarm(url, model, None, FOR_ANY_SERVER | {consistency.CONCURRENT, consistency.CHUNKED})
 
 
 def test_draft_off_fails_only_the_clauses_that_say_it_is_on(engine, model):
