@@ -11,6 +11,7 @@ import torch
 
 from tapgate.model.errors import Absent, BadInput
 from tapgate.model.file import ModelFile
+from tapgate.model.spec import Spec
 from tapgate.refsets.steps import Step
 from tapgate.tools.adapters.adapter import Adapter
 from tapgate.tools.dump.engine import Offer, Progress, cuda_index
@@ -55,6 +56,9 @@ class PythonEngine:
     @property
     def rolls_back(self) -> bool:
         return adapter_named(self.framework).rolls_back
+
+    def replays(self, spec: Spec) -> bool:
+        return False
 
     @contextmanager
     def start(self, model: ModelFile, steps: Sequence[Step], progress: Progress) -> Iterator["AdapterSession"]:

@@ -65,7 +65,7 @@ class MlxAdapter(Adapter):
             # mlx-lm runs a text-only checkpoint, but knows it only by the multimodal model's type.
             model_type = load_config(model.path)["model_type"].removesuffix("_text")
             network, _ = load_model(model.path, model_config={"model_type": model_type, "model_file": None})
-        except (OSError, KeyError, ValueError) as error:
+        except (OSError, KeyError, TypeError, ValueError) as error:
             raise BadInput(f"mlx-lm cannot load {model.path}: {str(error)[:400]}") from None
         if dtype:
             _cast(network, _DTYPES[dtype])

@@ -89,7 +89,8 @@ class EngineFlags:
         if not self.has_prompt:
             prompt = prompt[:default_tokens]
         check_prompt(prompt, model.spec.vocab, context)
-        return Greedy(prompt, model.spec.has_draft and engine.drafts, self.chunk, engine.rolls_back)
+        draft = model.spec.has_draft and engine.drafts
+        return Greedy(prompt, draft, self.chunk, engine.rolls_back, engine.replays(model.spec))
 
     def chosen_layers(self, model: ModelFile) -> tuple[int, ...] | None:
         count = model.spec.layers + model.spec.has_draft

@@ -162,7 +162,7 @@ def _run(
     spec = model.spec
     chosen = range(spec.layers + 1) if layers is None else layers
     steps = [s if s.graph == "trunk" or spec.layers in chosen else replace(s, tapped=False) for s in script.steps]
-    _check_steps(steps, engine)
+    _check_steps(steps, spec, engine)
     wanted = wanted_taps(steps, spec, chosen, script.pairing)
     hidden_rows = HiddenRows(steps, script.pairing, spec.residual_width)
     kept: set[str] = set()
@@ -188,10 +188,10 @@ def _run(
     return Info(model.identity(), session.producer, session.precision, script.pairing, layers)
 
 
-def _check_steps(steps: Sequence[Step], engine: ForeignEngine) -> None:
+def _check_steps(steps: Sequence[Step], spec: Spec, engine: ForeignEngine) -> None:
     if not any(step.tapped for step in steps):
         raise BadInput("nothing would be tapped: the chosen steps are the draft's, and the chosen layers are not")
-    drafts, rolls_back = engine.drafts, engine.rolls_back
+    drafts, rolls_back, replays = engine.drafts, engine.rolls_back, engine.replays(spec)
     for index, step in enumerate(steps):
         if step.prefix_from is not None:
             problem = "resumes from a cached prefix, which a dump cannot replay"
@@ -199,6 +199,8 @@ def _check_steps(steps: Sequence[Step], engine: ForeignEngine) -> None:
             problem = f"is the draft's, and this build of {engine.name} does not run the MTP layer"
         elif step.graph == "trunk" and step.keep < step.rows and not rolls_back:
             problem = f"rejects rows, and this build of {engine.name} cannot roll back a recurrent state"
+        elif step.graph == "trunk" and 0 < step.keep < step.rows and replays:
+            problem = f"keeps some of its rows, and for this model {engine.name} can roll back only a whole step"
         else:
             continue
         raise BadInput(f"step {index} ({describe(step)}) {problem}")

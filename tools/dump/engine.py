@@ -9,6 +9,7 @@ import numpy as np
 
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
+from tapgate.model.spec import Spec
 from tapgate.refsets.source import DeclaredPrecision, Producer
 from tapgate.refsets.steps import Step
 
@@ -55,7 +56,10 @@ class ForeignEngine(Protocol):
 
     @property
     def rolls_back(self) -> bool:
-        """Whether it can drop some of a trunk step's rows."""
+        """Whether it can drop a trunk step's rows."""
+
+    def replays(self, spec: Spec) -> bool:
+        """Whether it can drop only all of a step's rows, and so has to run the accepted ones again."""
 
     def start(self, model: ModelFile, steps: Sequence[Step], progress: Progress) -> AbstractContextManager[Session]:
         """Load the model, with enough memory for these steps."""

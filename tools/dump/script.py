@@ -69,10 +69,13 @@ class Greedy(Script):
     """A prompt in chunks, a single row, a chain of proposals, a multi-row step that is partly kept, and a single row.
 
     The draft runs over each trunk step's rows straight after it. Tokens after the prompt are the engine's greedy
-    choices. With no `rollback`, the multi-row step is kept whole.
+    choices. With no `rollback`, the multi-row step is kept whole. With `replay`, it is dropped whole, and another
+    step runs its accepted rows again.
     """
 
-    def __init__(self, prompt: Sequence[int], draft: bool, chunk: int | None = None, rollback: bool = True) -> None:
+    def __init__(
+        self, prompt: Sequence[int], draft: bool, chunk: int | None = None, rollback: bool = True, replay: bool = False
+    ) -> None:
         super().__init__([])
         self._prompt = list(prompt)
         self._text = list(prompt)
@@ -86,7 +89,9 @@ class Greedy(Script):
         for draft_step in range(DEPTH if draft else 0):
             self._add("draft", end + 1 + draft_step, 1, keep=0, chained=draft_step > 0)
         kept = KEPT if rollback else DEPTH + 1
-        self._pass(end + 1, DEPTH + 1, kept)
+        if replay:
+            self._add("trunk", end + 1, DEPTH + 1, keep=0)
+        self._pass(end + 1, kept if replay else DEPTH + 1, kept)
         self._pass(end + 1 + kept, 1)
 
     def _pass(self, start: int, rows: int, keep: int | None = None) -> None:
@@ -107,7 +112,7 @@ class Greedy(Script):
     def saw(self, step: Step, logits: np.ndarray) -> None:
         if step.graph == "trunk":
             self._trunk_tokens = step.tokens
-            if step.start + step.keep >= len(self._prompt):
+            if step.keep and step.start + step.keep >= len(self._prompt):
                 chosen = int(logits[step.keep - step.rows - 1].argmax())
                 self._text[step.start :] = [*step.tokens[: step.keep], chosen]
         elif not step.keep:

@@ -88,7 +88,7 @@ _QWEN3NEXT_TRUNK = (
     Rule("model.input_embed", name=r"model\.embed_tokens"),
     Rule("linear_attn_qkv_mixed", name="qkv_mixed"),  # in a file with `ssm_in`
     Rule("beta", name="b"),
-    Rule("beta_sigmoid", ggml_op="UNARY", first="b"),
+    Rule("beta_sigmoid", ggml_op="UNARY", first=r"b|b-\d+ \(cont\)"),
     Rule("alpha", name="a"),
     *(Rule(op, name=op, read=_once_for_each_key_head) for op in ("q_conv_predelta", "k_conv_predelta")),
     Rule("h_nextn", name="result_norm", ggml_op="MUL"),

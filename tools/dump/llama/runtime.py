@@ -10,6 +10,7 @@ import joblib
 
 from tapgate.model.errors import Absent, BadInput
 from tapgate.model.file import ModelFile
+from tapgate.model.spec import Spec
 from tapgate.refsets.source import Producer
 from tapgate.refsets.steps import Step
 from tapgate.tools.dump.engine import Progress, Session, cuda_index
@@ -18,6 +19,7 @@ from tapgate.tools.dump.llama.shim import LlamaGpu, Settings, Shim
 from tapgate.tools.dump.llama.trunk_file import declares_draft, write_trunk
 
 _MAX_THREADS = 16
+_WITHOUT_SNAPSHOTS = ("qwen3next",)  # llama.cpp keeps no state for each row, so its server restores a saved one
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class LlamaCpp:
     threads: int | None = None
 
     name = "llama.cpp"
+    rolls_back = True
 
     def __post_init__(self) -> None:
         cuda_index(self.device)
@@ -43,9 +46,8 @@ class LlamaCpp:
     def drafts(self) -> bool:
         return self._has("ctx_type")
 
-    @property
-    def rolls_back(self) -> bool:
-        return self._has("n_rs_seq")
+    def replays(self, spec: Spec) -> bool:
+        return not self._has("n_rs_seq") or spec.architecture in _WITHOUT_SNAPSHOTS
 
     def _has(self, field: str) -> bool:
         """Every release that the `dump` extra allows has them all, so steps can be planned without it."""

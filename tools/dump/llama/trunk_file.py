@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter
+from gguf import GGUFReader, GGUFValueType, GGUFWriter
 
 from tapgate.model.file import ModelFile
+from tapgate.model.files.gguf.shards import read_shards
 
 
 def declares_draft(model: ModelFile) -> bool:
@@ -12,7 +13,7 @@ def declares_draft(model: ModelFile) -> bool:
 
 
 def write_trunk(model: ModelFile, path: Path) -> Path:
-    """Copy the trunk's keys and tensors, in the types that they have."""
+    """Copy the trunk's keys and tensors, as the file has them."""
     architecture, layers = model.spec.architecture, model.spec.layers
     left_out = ("GGUF.", "split.", "general.architecture", "general.alignment", f"{architecture}.nextn_predict_layers")
     writer = GGUFWriter(path, architecture)
@@ -24,9 +25,9 @@ def write_trunk(model: ModelFile, path: Path) -> Path:
         elif not key.startswith(left_out):
             item_type = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
             writer.add_key_value(key, field.contents(), field.types[0], item_type)
-    for name, stored in model.tensors.items():
-        if not name.startswith(f"blk.{layers}."):
-            writer.add_tensor(name, model.raw(name), raw_dtype=GGMLQuantizationType[stored.type])
+    for tensor in (tensor for shard in read_shards(model.path).paths for tensor in GGUFReader(shard).tensors):
+        if not tensor.name.startswith(f"blk.{layers}."):
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -139,9 +139,9 @@ def test_a_build_with_no_mtp_gives_the_trunk(tmp_path):
     header.write_text(header.read_text().replace(" ctx_type;", " unused;").replace(" n_rs_seq;", " unused_too;"))
     result = tapgate("dump", "--llama", tmp_path / "old", "--dest", tmp_path / "set", *SHORT)
     assert result.exit_code == 0, result.output
-    assert "does not run the MTP layer" in result.stderr and "no step is rolled back" in result.stderr
+    assert "does not run the MTP layer" in result.stderr
     steps = open_set(tmp_path / "set").steps
-    assert [(step.graph, step.keep) for step in steps] == [("trunk", rows) for rows in (19, 17, 1, 4, 1)]
+    assert [(step.graph, step.keep) for step in steps] == [("trunk", rows) for rows in (19, 17, 1, 0, 2, 1)]
     assert compared(tmp_path / "set")[0] == 0
 
 
