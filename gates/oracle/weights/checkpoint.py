@@ -27,7 +27,7 @@ class CheckpointSource:
         shape = self._model.tensors[name].shape
         if len(shape) == 1:
             return self._rows(name, np.arange(1))[0]
-        chosen = np.arange(shape[0])[index]
+        chosen = np.arange(*index.indices(shape[0])) if isinstance(index, slice) else index
         if len(shape) == 2:
             return self._rows(name, chosen)
         return torch.stack([self._rows(name, np.arange(shape[1]), expert) for expert in chosen.tolist()])
@@ -49,13 +49,30 @@ def read_rows(
     checkpoint: Checkpoint, source: Source, rows: np.ndarray, expert: int, device: Device, decoder: Decoder = decode
 ) -> Tensor:
     """Rows of one matrix of a canonical tensor, in float32. A vector is one row."""
-    weight, place = source.locate(checkpoint, expert)
-    values = decoder(weight, source.saved_rows(rows), place, device)
+    rows = source.saved_rows(rows)
+    if source.join == "rows":
+        values = _from_shards([checkpoint.weights[name] for name in source.names], rows, device, decoder)
+    elif source.join == "columns":
+        values = torch.cat([decoder(checkpoint.weights[name], rows, None, device) for name in source.names], 1)
+    else:
+        weight, place = source.locate(checkpoint, expert)
+        values = decoder(weight, rows, place, device)
     if source.columns:
         values = values[:, source.columns.order(source.shape[-1])]
     if source.negative_exp:
         return -values.double().exp().float()
     return values + source.plus if source.plus else values
+
+
+def _from_shards(shards: list[Weight], rows: np.ndarray, device: Device, decoder: Decoder) -> Tensor:
+    """Rows of a table that is saved in pieces. It may be tens of GB, so nothing else of it is touched."""
+    starts = np.cumsum([0, *(shard.shape[0] for shard in shards)])
+    owners = starts.searchsorted(rows, "right") - 1
+    values = torch.empty(len(rows), shards[0].shape[1], dtype=torch.float32, device=device)
+    for owner in np.unique(owners):
+        places = np.flatnonzero(owners == owner)
+        values[places] = decoder(shards[owner], rows[places] - starts[owner], None, device)
+    return values
 
 
 def read_saved(checkpoint: Checkpoint, name: str, device: Device = "cpu") -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor
 class WeightSource(Protocol):
     """Decodes tensors by canonical name to float32, on its device, with the values that GGUF would hold.
 
-    So value heads are tiled, norm gains include their 1, and `ssm_a` is -exp(A_log).
+    So value heads are in GGUF's order, norm gains include their 1, and `ssm_a` is -exp(A_log).
     """
 
     def read(self, name: str, index: slice | np.ndarray = ...) -> Tensor:
-        """A tensor, or some of a matrix's rows."""
+        """A tensor, or some of a matrix's rows, without touching its other rows."""
 
     def experts(self, name: str, chosen: Tensor) -> Tensor:
         """The matrices of the experts in `chosen`, a tensor on the device."""

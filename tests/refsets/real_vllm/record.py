@@ -1,0 +1,48 @@
+"""Runs in vLLM's own Python, for `check.py`: record the engine as it is, and then with a fault."""
+
+import random
+import shutil
+import sys
+
+SCENARIOS = {  # vLLM's options, and the tokens that every prompt starts with
+    "packed": ({"enable_prefix_caching": False}, 0),
+    "prefix": ({"enable_prefix_caching": True, "max_num_batched_tokens": 256}, 270),
+    "mtp": ({"enable_prefix_caching": False, "speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}, 0),
+    "tp2": ({"enable_prefix_caching": False, "tensor_parallel_size": 2}, 0),
+}
+
+
+def inject_fault(model):
+    """The last channels of layer 0's fused projection, which are z's, come out 10% too large."""
+
+    def too_large(_module, _inputs, output):
+        output[0][:, -32:] *= 1.1
+
+    [module] = [module for name, module in model.named_modules() if name.endswith("layers.0.linear_attn.in_proj_qkvz")]
+    module.register_forward_hook(too_large, prepend=True)
+
+
+def main(checkpoint, out, scenario):
+    from vllm import LLM, SamplingParams
+
+    options, shared = SCENARIOS[scenario]
+    small = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 200 << 20}
+    worker = "tapgate.refsets.vllm_worker.TapWorker"
+    llm = LLM(checkpoint, enforce_eager=True, skip_tokenizer_init=True, worker_extension_cls=worker, **small | options)
+    llm.collective_rpc("record_taps", args=(f"{out}/faulty",))
+
+    ids = random.Random(0).choices(range(1, 288), k=1000)
+    greedy = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+
+    def generate(*lengths):
+        llm.generate([{"prompt_token_ids": ids[:shared] + ids[-length:]} for length in lengths], greedy)
+
+    generate(20, 90, 9)
+    generate(12, 5)
+    shutil.copytree(f"{out}/faulty", f"{out}/right")
+    llm.apply_model(inject_fault)
+    generate(30)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
