@@ -55,6 +55,8 @@ class Editable:
         writer = gguf.GGUFWriter(path, "")
         writer.kv_data[0].clear()
         for key, value in self.keys.items():
+            if isinstance(value, list) and any(type(item) is int and item >= 1 << 31 for item in value):
+                value = value, V.ARRAY, V.UINT64
             writer.add_key_value(key, *(value if isinstance(value, tuple) else (value, V.get_type(value))))
         writer.data_alignment = self.keys.get("general.alignment", (32,))[0]
         for name, (packed, kind) in self.tensors.items():
