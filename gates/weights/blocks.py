@@ -1,5 +1,6 @@
 """Reading a model's tensors a few rows at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -8,10 +9,11 @@ import torch
 
 from tapgate.gates.oracle.weights.checkpoint import read_rows
 from tapgate.gates.oracle.weights.dequant import dequantize
-from tapgate.model.file import ModelFile, Saved, Stored
+from tapgate.model.file import Saved, Stored
 
-_ROWS_AT_ONCE = 1024
-_PROGRESS_BYTES = 1 << 30
+_ROWS = 1024  # a block has a multiple of this many rows
+_WEIGHTS_AT_ONCE = 1 << 21
+_WEIGHTS_PER_LINE = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,10 @@ class RowBlock:
 
 def row_blocks(tensor: Stored | Saved, device: str) -> Iterator[RowBlock]:
     height = tensor.shape[-2] if len(tensor.shape) > 1 else 1
+    step = _ROWS * max(_WEIGHTS_AT_ONCE // (_ROWS * tensor.shape[-1]), 1)
     for expert in range(tensor.shape[0]) if len(tensor.shape) == 3 else [None]:
-        for start in range(0, height, _ROWS_AT_ONCE):
-            rows = np.arange(start, min(start + _ROWS_AT_ONCE, height))
+        for start in range(0, height, step):
+            rows = np.arange(start, min(start + step, height))
             yield RowBlock(expert, start, _read(tensor, expert, rows, device))
 
 
@@ -49,12 +52,15 @@ def place(name: str, expert: int | None, row: int, rows: int = 1, column: int | 
     return f"{matrix} {where}" + ("" if column is None else f" column {column}")
 
 
-def with_progress(model: ModelFile, names: Iterable[str], progress: Callable[[str], None]) -> Iterator[str]:
-    """The names, with a line of progress after each gibibyte."""
-    listed, unreported = list(names), 0
-    for done, name in enumerate(listed, 1):
-        yield name
-        unreported += model.tensors[name].nbytes
-        if unreported >= _PROGRESS_BYTES:
-            progress(f"weights: {done} of {len(listed)} tensors")
-            unreported = 0
+class Progress:
+    """Shows a line for each billion weights or so, since one tensor can take minutes."""
+
+    def __init__(self, tensors: Iterable[Stored | Saved], show: Callable[[str], None]) -> None:
+        self._total, self._done, self._show = sum(math.prod(tensor.shape) for tensor in tensors), 0, show
+
+    def count(self, blocks: Iterable[RowBlock]) -> Iterator[RowBlock]:
+        for block in blocks:
+            yield block
+            before, self._done = self._done, self._done + block.values.numel()
+            if self._done // _WEIGHTS_PER_LINE > before // _WEIGHTS_PER_LINE:
+                self._show(f"weights: {self._done / 1e9:.1f} of {self._total / 1e9:.1f} billion")

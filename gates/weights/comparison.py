@@ -1,12 +1,12 @@
 """Hold every tensor of a GGUF file to its source in a checkpoint."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tapgate.gates.oracle.weights.checkpoint import read_rows
 from tapgate.gates.verdict import Clause, Failure, Finding
-from tapgate.gates.weights.blocks import place, row_blocks
+from tapgate.gates.weights.blocks import Progress, RowBlock, place, row_blocks
 from tapgate.gates.weights.sanity import layers_of
 from tapgate.gates.weights.signatures import Conversion, faulty_conversions
 from tapgate.gates.weights.tolerance import Miss, worst_miss
@@ -52,14 +52,21 @@ class Comparison:
             else:
                 self.sources[name] = source
 
-    def score(self, name: str, conversion: Conversion | None = None) -> TensorScore:
-        """Hold a tensor to what a right converter would write, or to what `conversion` would."""
-        source, spoil = conversion or Conversion(self.sources[name])
-        tensor, scores = self.model.tensors[name], []
-        for block in row_blocks(tensor, self.device):
+    def scores(self, show: Callable[[str], None]) -> list[TensorScore]:
+        """Hold each tensor to what a right converter would write."""
+        tensors = {name: self.model.tensors[name] for name in self.sources}
+        progress = Progress(tensors.values(), show)
+        return [
+            self._score(name, Conversion(self.sources[name]), progress.count(row_blocks(tensor, self.device)))
+            for name, tensor in tensors.items()
+        ]
+
+    def _score(self, name: str, conversion: Conversion, blocks: Iterable[RowBlock]) -> TensorScore:
+        (source, spoil), kind, scores = conversion, self.model.tensors[name].type, []
+        for block in blocks:
             expected = spoil(read_rows(self.checkpoint, source, block.rows, block.expert or 0, self.device))
-            miss = worst_miss(block.values, expected, tensor.type, source.negative_exp)
-            scores.append(TensorScore(name, tensor.type, block.expert, miss._replace(row=block.start + miss.row)))
+            miss = worst_miss(block.values, expected, kind, source.negative_exp)
+            scores.append(TensorScore(name, kind, block.expert, miss._replace(row=block.start + miss.row)))
             if scores[-1].failed:
                 break
         return max(scores, key=lambda score: score.miss.ratio)
@@ -69,7 +76,8 @@ class Comparison:
         return tuple(
             fault
             for fault, conversion in faulty_conversions(name, self.sources[name])
-            if conversion.source.misfit(self.checkpoint) is None and not self.score(name, conversion).failed
+            if conversion.source.misfit(self.checkpoint) is None
+            and not self._score(name, conversion, row_blocks(self.model.tensors[name], self.device)).failed
         )
 
     def left_out(self) -> list[str]:

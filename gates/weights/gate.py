@@ -5,7 +5,6 @@ from pathlib import Path
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause, GateResult
 from tapgate.gates.weights import config, vocabulary
-from tapgate.gates.weights.blocks import with_progress
 from tapgate.gates.weights.comparison import Comparison, TensorScore, every_tensor_is_accounted_for, values_clause
 from tapgate.gates.weights.sanity import states_never_grow, values_are_finite
 from tapgate.model.arch.architecture import split_name
@@ -36,11 +35,12 @@ def _against_checkpoint(request: Request, folder: Path) -> tuple[GateResult, set
     model.require_gguf("the comparison with --checkpoint")
     with naming(shown(folder, 4096)):
         checkpoint = Checkpoint(folder)
+        header = config.header_matches_config(model.spec, checkpoint)
         tokenizer_clauses, tokenizer_notices = _tokenizer(model, checkpoint)
     comparison = Comparison(model, checkpoint, request.device.name)
-    scores = [comparison.score(name) for name in with_progress(model, comparison.sources, request.progress)]
+    scores = comparison.scores(request.progress)
     clauses = [
-        config.header_matches_config(model.spec, checkpoint.config),
+        header,
         every_tensor_is_accounted_for(comparison),
         values_clause(_FLOATS, "float", comparison, [score for score in scores if score.type in FLOAT_TYPES]),
         values_clause(_QUANTIZED, "quantized", comparison, [s for s in scores if s.type not in FLOAT_TYPES]),

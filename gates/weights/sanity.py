@@ -6,7 +6,7 @@ import torch
 
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause, Failure, Finding
-from tapgate.gates.weights.blocks import place, row_blocks, with_progress
+from tapgate.gates.weights.blocks import Progress, place, row_blocks
 from tapgate.model.arch.architecture import split_name
 from tapgate.model.file import Saved, Stored
 
@@ -15,16 +15,17 @@ def values_are_finite(request: Request, proven: Collection[str]) -> Clause:
     """A scale that is not finite shows in the weights that it scales. Tensors in `proven` equal finite sources."""
     model = request.model
     names = [name for name, tensor in model.tensors.items() if tensor.name == name]
-    unproven = with_progress(model, (name for name in names if name not in proven), request.progress)
-    findings = [found for name in unproven if (found := _not_finite(model.tensors[name], request.device.name))]
+    unproven = [model.tensors[name] for name in names if name not in proven]
+    progress = Progress(unproven, request.progress)
+    findings = [found for tensor in unproven if (found := _not_finite(tensor, request.device.name, progress))]
     failure = Failure(findings[0].message, tap=findings[0].tap) if findings else None
     detail = f"{len(names)} tensors" + (f"; {len(findings)} failed" if findings else "")
     return Clause.judged("values_are_finite", len(names), detail, failure, findings)
 
 
-def _not_finite(tensor: Stored | Saved, device: str) -> Finding | None:
+def _not_finite(tensor: Stored | Saved, device: str, progress: Progress) -> Finding | None:
     first, count = None, 0
-    for block in row_blocks(tensor, device):
+    for block in progress.count(row_blocks(tensor, device)):
         bad = ~block.values.isfinite()
         count += int(bad.sum())
         if count and first is None:

@@ -17,6 +17,10 @@ _LOOKALIKES = (
     ("gate_proj", "up_proj"),
     ("k_proj", "v_proj"),
     ("q_norm", "k_norm"),
+    ("q_layernorm", "k_layernorm"),
+    ("norm_key", "norm_query"),
+    ("attn_hyper_connection", "mlp_hyper_connection"),
+    ("mtp.hyper_connection_mixer", "model.hyper_connection_mixer"),
     ("mtp.norm", "model.norm"),
     ("lm_head", "model.embed_tokens"),
 )
@@ -39,7 +43,7 @@ def _lookalikes(source: Source) -> Iterator[Source]:
 def _wrong_sources(role: str, source: Source) -> Iterator[tuple[str, Source]]:
     if role == "ssm_norm":
         yield "+1 added to ssm_norm, which has none", replace(source, plus=1.0)
-    elif role.endswith("norm"):
+    elif "norm" in role:
         yield "norm gains lack their +1", replace(source, plus=source.plus - 1)
         yield "+1 added to norm gains twice", replace(source, plus=source.plus + 1)
     if source.negative_exp:
@@ -48,6 +52,12 @@ def _wrong_sources(role: str, source: Source) -> Iterator[tuple[str, Source]]:
         yield "value heads left grouped, not tiled", replace(source, rows=None, columns=None)
     if source.half is not None:
         yield "experts' gate and up exchanged", replace(source, half=1 - source.half)
+    if (picked := source.picked) and len(picked.runs) > 1:
+        start = picked.height - source.shape[0] if picked.runs[0].start else 0
+        cut = replace(picked, runs=(range(start, start + source.shape[0]),))
+        yield "fused projection cut in two, not key head by key head", replace(source, picked=cut)
+    if source.join == "rows":
+        yield "shards joined in the order of their names, 10 before 2", replace(source, names=(*sorted(source.names),))
     for other in _lookalikes(source):
         yield f"taken from {other.label}", other
 
