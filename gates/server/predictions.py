@@ -40,8 +40,8 @@ class Predictor:
 
     @property
     def has_choices(self) -> bool:
-        """Whether the model takes a top k inside, as of experts, where rounding can flip a near-tie."""
-        return any(node.role is Role.CHOICE for node, _ in taps.nodes_by_name(self.model.spec).values())
+        """Whether the model takes a top k of experts or of key blocks, where rounding can flip a near-tie."""
+        return any(node.role in (Role.CHOICE, Role.BLOCKS) for node, _ in taps.nodes_by_name(self.model.spec).values())
 
     def predict(
         self,
@@ -71,8 +71,7 @@ class Predictor:
     def _hidden(self, steps: Sequence[Step], variants: Sequence[Variant]) -> list[dict[Place, Tensor]]:
         """For each variant, the rows that the head takes."""
         hidden: list[dict[Place, Tensor]] = [{} for _ in variants]
-        nodes = (node for graph in {step.graph for step in steps} for node in taps.tap_nodes(self.model.spec, graph))
-        keep = {node.inputs[0] for node in nodes if node.role is Role.HEAD}
+        keep = {taps.head_input(self.model.spec, graph) for graph in {step.graph for step in steps}}
         for _, chunk, values in self._oracle.stream(steps, keep, self._pairing, variants):
             assert chunk.step is not None
             for own, value in zip(hidden, values, strict=True):

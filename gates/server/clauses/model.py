@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tapgate.gates.judge.diagnose.signatures import trunk
+from tapgate.gates.judge.diagnose.signatures import FAULTS, state
 from tapgate.gates.judge.diagnose.signatures.fault import ROPES, Fault, rope_of
 from tapgate.gates.oracle.forward import Variant
 from tapgate.gates.server.clauses.rows import RowJudge
@@ -67,7 +67,8 @@ def _misfit(errors: Errors) -> float:
 
 
 def _faulty_variants(model: ModelFile) -> list[tuple[str, Variant]]:
-    faults = [(fault.title, fault) for fault in trunk.FAULTS]
+    """Faults of the draft leave logprobs as they are, and those of a carried state have clauses of their own."""
+    faults = [(fault.title, fault) for fault in FAULTS if fault.graph != "draft" and fault not in state.FAULTS]
     faults += [
         (f"RoPE base {base:,}, not the file's {model.spec.rope_base:,.0f}", _rope_base(base))
         for base in ROPE_BASES
