@@ -72,7 +72,11 @@ def _mutant_at(node: Node) -> Mutant:
     if weight in two_layers().tensors and node.kind is Kind.NORM:
         inject = corrupt_weights(_round_to_eight_bits, weight)
         return mutant("bf16_gain", "a norm's gain is rounded to bf16", inject, FIRST_DECODE)
-    if weight in two_layers().tensors and node.kind in MATMULS and node.shape != (1,):
+    if weight in two_layers().tensors and node.kind in MATMULS:
+        if node.shape == (1,):
+            return mutant(
+                "zeros", "a gate's weights are never loaded", corrupt_weights(np.zeros_like, weight), FIRST_CHUNK
+            )
         inject = corrupt_weights(_repeat_the_last_but_one, weight)
         return mutant("short_tile", "a matmul's last output repeats the one before it", inject, FIRST_CHUNK)
     if node.kind is Kind.ATTENTION:
