@@ -123,6 +123,8 @@ class Checker:
                 found.append(self._case_clause(name, its_cases))
             elif name == "slots_share_passes":
                 found.append(Clause.not_run(name, "--parallel 1 was given"))
+            elif not draft_off:
+                found.append(Clause.not_run(name, "--mtp 1 was given"))
             else:
                 found.append(Clause.not_run(name, f"the draft is off, because {draft_off}"))
         return found

@@ -7,10 +7,14 @@ from tapgate.gates.schedule.run import SequenceRun, SlotResult
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.generate.speculative import DRAFTED, PLAIN
 
+DEPTH_CHANGES = "depth_changes_between_passes"
+
 NATURAL_KEEP = "plain pass after the draft's own multi-row keep"
 AFTER_REJECTION = "drafted pass after a rejection"
 PLAIN_AFTER_REJECTION = "plain pass after a rejection"
 AFTER_PLAIN = "drafted pass after a plain pass"
+SHALLOWER = "shallower pass after a deeper one"
+DEEPER = "deeper pass after a shallower one"
 STOP = "end of text"
 STOP_INSIDE = "end of text inside accepted drafts"
 LIMIT = "token limit"
@@ -41,6 +45,7 @@ def by_clause(setup: EngineConfig) -> dict[str, list[str]]:
     return {
         "plain_pass_follows_multirow_keep": [NATURAL_KEEP, *map(_plain_after, keeps[1:])] * drafts,
         "every_keep_count_rolls_back": rollbacks * drafts,
+        DEPTH_CHANGES: [SHALLOWER, DEEPER] * (setup.depth > 1),
         "end_of_text_ends_the_text": [STOP_INSIDE if drafts else STOP],
         "token_limit_ends_the_text": [LIMIT_INSIDE if drafts else LIMIT],
         "context_fills_to_its_edge": [EDGE] + [DRAFTED_EDGE] * drafts,
@@ -91,6 +96,8 @@ def reached(run: SequenceRun, index: int, expected: Expected, ctx: int) -> set[s
         AFTER_REJECTION: kind is DRAFTED and after_rejection,
         PLAIN_AFTER_REJECTION: kind is PLAIN and after_rejection,
         AFTER_PLAIN: kind is DRAFTED and kind_before is PLAIN,
+        SHALLOWER: 0 < len(result.proposals) < len(before.proposals),
+        DEEPER: 0 < len(before.proposals) < len(result.proposals),
         STOP: expected.finish == "stop",
         STOP_INSIDE: expected.finish == "stop" and cut,
         LIMIT: expected.finish == "limit",

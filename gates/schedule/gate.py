@@ -67,7 +67,7 @@ def _schedules(composer: Composer, rng: random.Random, on_gpu: bool) -> list[Sch
 
 
 def play_and_check(decoder: InstrumentedDecoder, schedules: Iterable[Schedule]) -> tuple[Checker, list[dict[str, Any]]]:
-    """Play and checker each schedule. Also give them as the report draws them, the mixed ones first."""
+    """Play and check each schedule. Also give them as the report draws them, the mixed ones first."""
     checker = Checker(decoder.engine.setup)
     drawings: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
     for schedule in schedules:

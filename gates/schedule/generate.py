@@ -54,10 +54,10 @@ class Composer:
         return Sequence(name, baseline, [*found, *actions], limit, stop)
 
     def required(self, name: str) -> Sequence:
-        """The `REQUIRED` three hold a plain pass after every keep, both endings, a short prompt and the edge."""
+        """The `REQUIRED` three hold a plain pass after every keep, two depths, both endings and both edges."""
         depth, ctx, text = self.depth, self.decoder.engine.setup.ctx, self.corpus
         if name == TOKEN_LIMIT:
-            whole = [keeping(depth + 1), PLAIN_PASS, keeping(1)]
+            whole = [keeping(depth + 1), PLAIN_PASS, keeping(1), *[keeping(2, depth=1)] * (depth > 1)]
             return self.sequence(name, text[:6], GREEDY, whole, "limit", search=True)
         if name == END_OF_TEXT:
             partial = [action for keep in range(2, depth) for action in (keeping(keep), PLAIN_PASS)]
@@ -65,10 +65,11 @@ class Composer:
         return self.sequence(name, text[: ctx - max(depth, 1) - 1], MODEL_CARD, [keeping(depth), PLAIN_PASS])
 
     def further(self) -> list[Sequence]:
-        """For a GPU: each keep count before each other, across attention's tiles, and a full keep at the edge."""
+        """For a GPU: each keep count before each other, across attention's tiles; every depth; a keep at the edge."""
         depth, ctx = self.depth, self.decoder.engine.setup.ctx
         keeps = range(1, depth + 2)
         pairs = [[action for second in keeps for action in (keeping(first), keeping(second))] for first in keeps]
+        shallow = [keeping(keep, less) for less in range(1, depth) for keep in (1, less + 1)]
         tile = tile_edges(self.decoder.engine.spec).positions[0]
         crossings = range(tile, min(5 * tile, ctx), tile)
         return [
@@ -79,6 +80,7 @@ class Composer:
             self.sequence(
                 "two tokens", self.corpus[:2], EVERY_PENALTY, [keeping(1), PLAIN_PASS] + [NATURAL] * 4, search=True
             ),
+            self.sequence("every depth", self.corpus[:9], MODEL_CARD, [NATURAL, *shallow, NATURAL, *shallow[::-1]]),
             self.sequence("drafted to the edge", self.corpus[: ctx - depth - 1], GREEDY, [keeping(depth + 1)]),
         ]
 

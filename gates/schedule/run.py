@@ -77,8 +77,9 @@ def play(decoder: InstrumentedDecoder, schedule: Schedule) -> list[SequenceRun]:
 def _planned(decoder: InstrumentedDecoder, slot: int, step: int, action: Action) -> SlotResult:
     setup, text = decoder.engine.setup, decoder.generations[slot]
     result = SlotResult(slot, step, action, len(text.tokens))
-    if action.kind is DRAFTED and not decoder.can_draft(slot, setup.depth):
-        result.action, result.refused = PLAIN_PASS, text.position + setup.depth < setup.ctx
+    depth = action.depth or setup.depth
+    if action.kind is DRAFTED and not decoder.can_draft(slot, depth):
+        result.action, result.refused = PLAIN_PASS, text.position + depth < setup.ctx
     return result
 
 
@@ -97,26 +98,26 @@ def _pass(
     decoder: InstrumentedDecoder, results: list[SlotResult], current: dict[int, SequenceRun], mixing: Mixing
 ) -> None:
     kinds = {result.slot: result.action.kind for result in results if result.action}
-    cases = mixing.cases(kinds)
+    shallower = (result.action.depth for result in results if result.action and result.action.depth)
+    cases, depth = mixing.cases(kinds), next(shallower, decoder.engine.setup.depth)
     for result in results:
         result.cases |= cases[result.slot]
         if kinds[result.slot] is DRAFTED:
-            _script(decoder, current[result.slot].sequence, result)
+            _script(decoder, current[result.slot].sequence, result, depth)
     first_row = 0
-    for entry, completion in enumerate(decoder.step(kinds)):
+    for entry, completion in enumerate(decoder.step(kinds, depth)):
         result, text = current[completion.slot].results[-1], decoder.generations[completion.slot]
         result.tokens, result.proposals, result.finish = completion.tokens, completion.proposals, text.finish
         result.logits = host_copy(decoder.verified.logits[first_row : first_row + len(completion.tokens)])
         if completion.proposals:
-            result.draft_logits = torch.stack([drawn.logits[entry].cpu() for drawn in decoder.proposed])
+            result.draft_logits = torch.stack([drawn.logits[entry].cpu() for drawn in decoder.proposed[:depth]])
         result.draft_cache = decoder.draft_cache(completion.slot, text.position)
         first_row += 1 + len(completion.proposals)
 
 
-def _script(decoder: InstrumentedDecoder, sequence: Sequence, result: SlotResult) -> None:
+def _script(decoder: InstrumentedDecoder, sequence: Sequence, result: SlotResult, depth: int) -> None:
     """Every scripted proposal but one is the plain run's token, so acceptance must stop at the first mismatch."""
-    depth, keep = decoder.engine.setup.depth, result.action and result.action.keep
-    if keep:
+    if keep := result.action and result.action.keep:
         result.script = (sequence.baseline.tokens[result.done : result.done + depth] + [0] * depth)[:depth]
         if keep <= depth:
             result.script[keep - 1] = (result.script[keep - 1] + 1) % decoder.engine.spec.vocab

@@ -15,13 +15,14 @@ class Action:
 
     kind: Kind
     keep: int | None = None
+    depth: int | None = None  # of a drafted pass that is shallower than the engine allows
 
 
 NATURAL, PLAIN_PASS = Action(DRAFTED), Action(PLAIN)
 
 
-def keeping(rows: int) -> Action:
-    return Action(DRAFTED, rows)
+def keeping(rows: int, depth: int | None = None) -> Action:
+    return Action(DRAFTED, rows, depth)
 
 
 @dataclass(eq=False)
@@ -62,7 +63,10 @@ def alone(sequence: Sequence) -> Schedule:
 
 
 def interleave(title: str, sequences: list[Sequence], slots: int, rng: random.Random, absence: float) -> Schedule:
-    """Each sequence takes the next free slot, and sits out a pass with probability `absence`."""
+    """Each sequence takes the next free slot, and sits out a pass with probability `absence`.
+
+    A pass has one depth, so a sequence that is to draft at another sits it out too.
+    """
     waiting = list(sequences)
     left: dict[int, list[Action]] = {slot: [] for slot in range(slots)}
     steps: list[ScheduleStep] = []
@@ -72,6 +76,8 @@ def interleave(title: str, sequences: list[Sequence], slots: int, rng: random.Ra
                 steps.append({slot: waiting[0]})
                 left[slot] = list(waiting.pop(0).actions)
         present = [slot for slot in rng.sample(range(slots), slots) if left[slot] and rng.random() >= absence]
+        depths = {slot: left[slot][0].depth for slot in present if left[slot][0].kind is DRAFTED}
+        present = [slot for slot in present if slot not in depths or depths[slot] == next(iter(depths.values()))]
         if present:
             steps.append({slot: left[slot].pop(0) for slot in present})
     return Schedule(title, steps, dirty=True)

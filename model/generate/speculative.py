@@ -1,7 +1,9 @@
 """Speculative decoding over slots. A whole pass is one CUDA graph, and one line a slot comes back from it."""
 
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from tapgate.kernels.sampling.accept import accept, feed
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
+from tapgate.model.generate.auto_depth import AutoDepth
 from tapgate.model.generate.sampler import Sampler
 from tapgate.model.generate.sampling_params import GREEDY, Sampling
 from tapgate.model.generate.sequence import Completion, Generation
@@ -138,16 +141,17 @@ class Decoder:
                 raise BadInput(f"slot {slot} has too little context left for a drafted pass of depth {depth}")
         return self._collect(self._launch(kinds, depth))
 
-    def run(self, depth: int | None = None) -> Iterator[list[Completion]]:
+    def run(self, depth: int | AutoDepth | None = None) -> Iterator[list[Completion]]:
         """Take every text to its end, drafting wherever the context allows.
 
         The next pass runs on the GPU while the caller handles this one. The caller may `start` a finished slot anew.
         """
-        depth = self._depth(depth)
         completions: list[Completion] = []
         while True:
-            live = (slot for slot, text in self.generations.items() if not text.finish)
-            queued = self._launch({slot: self.kind_for(slot, depth) for slot in live}, depth)
+            live = [slot for slot, text in self.generations.items() if not text.finish]
+            chosen = self._depth(depth.choose(len(live)) if isinstance(depth, AutoDepth) else depth)
+            began = time.perf_counter()
+            queued = self._launch({slot: self.kind_for(slot, chosen) for slot in live}, chosen)
             if not (queued or completions):
                 return
             try:
@@ -155,14 +159,16 @@ class Decoder:
                     yield completions
             finally:
                 completions = self._collect(queued)
+                if completions and isinstance(depth, AutoDepth):
+                    depth.observe(completions, time.perf_counter() - began)
 
-    def warm_up(self, sampling: Sampling, slots: int) -> None:
+    def warm_up(self, sampling: Sampling, slots: int, auto: AutoDepth | None = None) -> None:
         """Compile and capture the passes that `run` makes with up to `slots` texts, so that timing leaves that out."""
-        depth = self._depth(None)
-        for count in range(1, slots + 1):
+        depths = range(auto.deepest + 1) if auto else [self._depth(None)]
+        for count, depth in product(range(1, slots + 1), depths):
             texts = [self.start(slot, [0], sampling) for slot in range(count)]
             if not texts[0].finish:
-                self.step(dict.fromkeys(range(count), self.kind_for(0, depth)))
+                self.step(dict.fromkeys(range(count), self.kind_for(0, depth)), depth)
         self.generations.clear()
 
     # The parts of a pass. They only launch kernels, so a graph can capture them.

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tapgate.model.device import Device
+from tapgate.model.engine.config import DEFAULT_DEPTH
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile
+from tapgate.model.generate.auto_depth import AutoDepth
 from tapgate.model.generate.sampling_params import GREEDY, MODEL_CARD, Sampling
 from tapgate.model.generate.speculative import Decoder
 from tapgate.model.memory.placement import Placement, describe
@@ -33,7 +35,7 @@ class Sample:
     accepted: int
 
 
-def decode_sample(decoder: Decoder, depth: int, tokens: int) -> Sample:
+def decode_sample(decoder: Decoder, depth: int | AutoDepth, tokens: int) -> Sample:
     """Go on with the texts under way until the first has about `tokens` more."""
     texts = list(decoder.generations.values())
 
@@ -65,7 +67,7 @@ class EngineBench:
         decode_sample(self.decoder, depth, 1)
 
     def one_slot(self, depths: Sequence[int]) -> None:
-        """Prefill and greedy decode at each length, and sampled drafted decode at context 0."""
+        """Prefill and greedy decode at each length, and at context 0 the drafted cases: sampled, and auto."""
         work = self.work
         for length in work.lengths:
             self.progress(f"{length:,} tokens of context, draft {'on' if depths[0] else 'off'}")
@@ -77,6 +79,10 @@ class EngineBench:
                 self._decode(length, depth)
         for depth in depths if depths[0] and 0 in work.contexts else ():
             self._decode(0, depth, sampled=True)
+        if depths[0] and 0 in work.contexts and work.auto:
+            if self.decoder.engine.device.is_gpu:
+                self.decoder.warm_up(GREEDY, 1, AutoDepth(DEFAULT_DEPTH))
+            self._decode(0, DEFAULT_DEPTH, auto=True)
 
     def many_slots(self) -> None:
         self.progress(f"{self.work.slots} slots")
@@ -120,7 +126,7 @@ class EngineBench:
         rate = Figure.of(length / seconds(start, engine.device) for _ in self.work.prefill_repeats(length))
         self.results.prefill.append(Prefill(OURS, length, engine.setup.depth, rate))
 
-    def _decode(self, context: int, depth: int, slots: int = 1, sampled: bool = False) -> None:
+    def _decode(self, context: int, depth: int, slots: int = 1, sampled: bool = False, auto: bool = False) -> None:
         """At context 0 each sample starts afresh on its own prompt. Elsewhere they follow the prompt in the slot."""
         work, engine = self.work, self.decoder.engine
         samples = []
@@ -129,7 +135,7 @@ class EngineBench:
                 self._start(0, repeat, slots, replace(MODEL_CARD, seed=repeat) if sampled else GREEDY)
             if not repeat and engine.device.is_gpu:
                 decode_sample(self.decoder, depth, 1)  # captures the graph, and replays it once
-            samples.append(decode_sample(self.decoder, depth, work.tokens))
+            samples.append(decode_sample(self.decoder, AutoDepth(depth) if auto else depth, work.tokens))
         self.results.decode.append(
             Decode(
                 OURS,
@@ -142,6 +148,7 @@ class EngineBench:
                 slots=slots,
                 sampled=sampled,
                 step_bytes=step_bytes(engine.model, context) if (depth, slots) == (0, 1) else None,
+                auto=auto,
             )
         )
 

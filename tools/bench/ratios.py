@@ -37,11 +37,11 @@ def cost_ratio(case: Decode | None, base: Decode | None) -> float | None:
 def decode_ratios(results: Results, case: Decode) -> dict[str, float | None]:
     """A case against its engine's plain decode, its own shallowest run, the copy rate and llama.cpp."""
     plain = results.one(case.engine, context=case.context, depth=0)
-    alike = results.decodes(case.engine, depth=case.depth, slots=case.slots, sampled=case.sampled)
+    alike = results.decodes(case.engine, depth=case.depth, slots=case.slots, sampled=case.sampled, auto=case.auto)
     shallow = min(alike, key=lambda other: other.context)
     rate = case.step_bytes * case.tokens_per_s.median if case.step_bytes else None
     llama = None
-    if (case.engine, case.slots, case.sampled) == (OURS, 1, False):
+    if (case.engine, case.slots, case.sampled, case.auto) == (OURS, 1, False, False):
         llama = results.one(LLAMA_SERVER if case.depth else LLAMA_BENCH, context=case.context, depth=case.depth)
     return {
         "acceptance": case.acceptance,
@@ -70,6 +70,7 @@ def targets(results: Results) -> list[Target]:
     sampled = results.one(context=0, depth=best.depth, sampled=True) if best else None
     prefill = results.best_prefill(OURS, PROMPT, False)
     kept = speed_ratio(results.best_prefill(OURS, PROMPT, True), prefill)
+    best_fixed = max(results.decodes(context=0), key=lambda case: case.tokens_per_s.median, default=None)
     best_name = f"drafted decode at depth {best.depth}" if best else "drafted decode"
     return [
         Target("plain decode over llama-bench", speed_ratio(plain, results.one(LLAMA_BENCH, context=0)), 2.0),
@@ -84,6 +85,7 @@ def targets(results: Results) -> list[Target]:
         ),
         Target("share of prefill lost to the draft", None if kept is None else 1 - kept, 0.05, at_most=True),
         Target("four slots over one", speed_ratio(results.one(context=0, depth=0, slots=4), plain), 2.0),
+        Target("--mtp auto over the best fixed depth", speed_ratio(results.one(auto=True), best_fixed), 0.97),
     ]
 
 

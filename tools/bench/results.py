@@ -37,6 +37,7 @@ class Decode:
     slots: int = 1
     sampled: bool = False  # with the model card's settings, or else greedy
     step_bytes: int | None = None  # the least that a plain step must move
+    auto: bool = False  # each pass chose its own depth, up to `depth`
 
     @property
     def acceptance(self) -> float | None:
@@ -109,8 +110,8 @@ class Results:
     notices: list[str] = field(default_factory=list)
 
     def decodes(self, engine: str = OURS, **wanted: Any) -> list[Decode]:
-        """The cases with these fields. Unless asked otherwise, they are greedy and have one slot."""
-        wanted = {"engine": engine, "slots": 1, "sampled": False} | wanted
+        """The cases with these fields. Unless asked otherwise, they are greedy, with one slot and one depth."""
+        wanted = {"engine": engine, "slots": 1, "sampled": False, "auto": False} | wanted
         return [case for case in self.decode if all(getattr(case, key) == value for key, value in wanted.items())]
 
     def one(self, engine: str = OURS, **wanted: Any) -> Decode | None:

@@ -62,7 +62,7 @@ def _decode(results: Results) -> list[str]:
     for case in sorted(results.decode, key=lambda case: case.context):
         ratios = decode_ratios(results, case)
         name = case.engine + f", {case.slots} slots" * (case.slots > 1) + ", sampled" * case.sampled
-        measured = [name, f"{case.context:,}", str(case.depth), _figure(case.tokens_per_s)]
+        measured = [name, f"{case.context:,}", "auto" if case.auto else str(case.depth), _figure(case.tokens_per_s)]
         rows.append(measured + [_cell(ratios[key], style) for key, (_, style) in columns.items()])
     return table(["Decode", "Context", "Depth", "Tokens/s", *(title for title, _ in columns.values())], rows)
 

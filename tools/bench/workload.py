@@ -23,6 +23,7 @@ class Workload:
     repeats: int
     texts: tuple[tuple[int, ...], ...] = ()  # the user's prompts; without any, tokens are random
     profile: bool = False
+    auto: bool = False  # also measure `--mtp auto`, at context 0
 
     @property
     def lengths(self) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tapgate.gates.report.text import printable
 from tapgate.model.engine.engine import Engine
+from tapgate.model.generate.auto_depth import AutoDepth
 from tapgate.model.generate.sampling_params import Sampling
 from tapgate.model.generate.sequence import Generation
 from tapgate.model.generate.speculative import Decoder
@@ -23,6 +24,7 @@ class Job:
     sampling: Sampling
     limit: int | None
     stop: Sequence[int]
+    auto: AutoDepth | None = None  # without it, every pass has the engine's depth
 
 
 def _spoken(text: Generation) -> list[int]:
@@ -130,7 +132,7 @@ def decode(engine: Engine, job: Job, show: Callable[[list[Generation], int], Non
     decoder, result = Decoder(engine), Result()
     slots = range(min(engine.setup.slots, len(job.prompts)))
     if warm_up:
-        decoder.warm_up(job.sampling, len(slots))
+        decoder.warm_up(job.sampling, len(slots), job.auto)
 
     def attend() -> None:
         for slot in slots:
@@ -144,7 +146,7 @@ def decode(engine: Engine, job: Job, show: Callable[[list[Generation], int], Non
 
     began = time.perf_counter()
     attend()
-    for _ in decoder.run():
+    for _ in decoder.run(job.auto):
         attend()
     result.decode_seconds = time.perf_counter() - began - result.prefill_seconds
     return result

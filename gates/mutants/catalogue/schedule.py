@@ -21,6 +21,7 @@ from tapgate.gates.mutants.inject import (
 from tapgate.gates.mutants.kernel_edit import edit_kernel
 from tapgate.gates.mutants.mutant import Mutant
 from tapgate.gates.schedule.clauses import ALONE, CACHE, PLAIN_RUN, PROPOSALS
+from tapgate.gates.schedule.coverage import DEPTH_CHANGES
 from tapgate.gates.schedule.generate import EDGE, END_OF_TEXT, REQUIRED, TOKEN_LIMIT
 from tapgate.model.engine import forward
 from tapgate.model.engine.engine import Engine
@@ -65,19 +66,23 @@ def _drop_committed_draft_row(engine: Engine, slot: int, last: int, rejected: in
         rows[last:] = 0
 
 
-def _never_commit_state(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> list[Completion]:
+def _never_commit_state(
+    original: Original, decoder: Decoder, kinds: Mapping[int, Kind], *depth: int
+) -> list[Completion]:
     ring, texts = decoder.engine.caches.state_at, decoder.generations
     before = {slot: Snapshot(ring, slot, texts[slot].position - 1) for slot in kinds}
-    completions: list[Completion] = original(decoder, kinds)
+    completions: list[Completion] = original(decoder, kinds, *depth)
     for slot, _, proposals in completions:
         if proposals:
             before[slot].put(texts[slot].position - 1)
     return completions
 
 
-def _skip_last_draft_row(when: Callable[[Completion], bool], original: Original, decoder: Decoder, kinds: Any) -> Any:
+def _skip_last_draft_row(
+    when: Callable[[Completion], bool], original: Original, decoder: Decoder, kinds: Any, *depth: int
+) -> Any:
     before = {slot: [rows.clone() for rows in _draft_rows(decoder.engine, slot)] for slot in kinds}
-    completions = original(decoder, kinds)
+    completions = original(decoder, kinds, *depth)
     for completion in filter(when, completions):
         last = decoder.generations[completion.slot].position - 1
         for rows, saved in zip(_draft_rows(decoder.engine, completion.slot), before[completion.slot], strict=True):
@@ -89,12 +94,12 @@ def _skip_last_draft_row(when: Callable[[Completion], bool], original: Original,
 def _plain_reads_first_snapshot() -> Iterator[None]:
     kept: dict[int, int] = {}
 
-    def step(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> list[Completion]:
+    def step(original: Original, decoder: Decoder, kinds: Mapping[int, Kind], *depth: int) -> list[Completion]:
         for slot, kind in kinds.items():
             text = decoder.generations[slot]
             if kind is PLAIN and text.passes:
                 Snapshot(decoder.engine.caches.state_at, slot, text.position - kept[slot]).put(text.position - 1)
-        completions: list[Completion] = original(decoder, kinds)
+        completions: list[Completion] = original(decoder, kinds, *depth)
         kept.update({completion.slot: len(completion.tokens) for completion in completions})
         return completions
 
@@ -110,10 +115,10 @@ def _cursor_too_far() -> Iterator[None]:
     def skew(engine: Engine) -> Tensor:
         return excess.setdefault(id(engine), torch.zeros_like(engine.caches.lengths))
 
-    def step(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> list[Completion]:
+    def step(original: Original, decoder: Decoder, kinds: Mapping[int, Kind], *depth: int) -> list[Completion]:
         for slot in kinds:
             skew(decoder.engine)[slot] *= decoder.generations[slot].passes > 0
-        completions: list[Completion] = original(decoder, kinds)
+        completions: list[Completion] = original(decoder, kinds, *depth)
         for slot, tokens, proposals in completions:
             skew(decoder.engine)[slot] = len(tokens) <= len(proposals)
         return completions
@@ -128,6 +133,15 @@ def _cursor_too_far() -> Iterator[None]:
 
     with wrap_method(Decoder, "step", step)(), wrap_method(Engine, "propose", propose)():
         yield
+
+
+def _commit_as_at_full_depth(original: Original, decoder: Decoder, *args: Any) -> list[Completion]:
+    completions: list[Completion] = original(decoder, *args)
+    for slot, _, proposals in completions:
+        if proposals and (missing := decoder.engine.setup.depth - len(proposals)):
+            last = decoder.generations[slot].position - 1
+            Snapshot(decoder.engine.caches.state_at, slot, last - missing).put(last)
+    return completions
 
 
 def _inherit_state(original: Original, engine: Engine, slot: int, tokens: list[int]) -> Tensor:
@@ -147,22 +161,22 @@ def _short_prompt_stores_no_window(original: Original, engine: Engine, slot: int
     return logits
 
 
-def _pad_into_first_slot(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> Any:
-    completions = original(decoder, kinds)
+def _pad_into_first_slot(original: Original, decoder: Decoder, kinds: Mapping[int, Kind], *depth: int) -> Any:
+    completions = original(decoder, kinds, *depth)
     if 0 not in kinds and not decoder.is_free(0):
         for row in decoder.engine.caches.conv_at(0, decoder.generations[0].position - 1).values():
             row.zero_()
     return completions
 
 
-def _stale_offset(original: Original, decoder: Decoder, kinds: Mapping[int, Kind]) -> Any:
+def _stale_offset(original: Original, decoder: Decoder, kinds: Mapping[int, Kind], *depth: int) -> Any:
     rows = decoder.engine.rows.layout
-    counts = [1 if kind is PLAIN else decoder.engine.setup.depth + 1 for kind in kinds.values()]
+    counts = [1 if kind is PLAIN else min((*depth, decoder.engine.setup.depth)) + 1 for kind in kinds.values()]
     if sorted(counts) == sorted(count for _, count in rows):
         for (stale, _), slot in zip(rows, sorted(kinds, key=lambda slot: kinds[slot] is PLAIN), strict=True):
             for ring in decoder.engine.caches.state.values():
                 ring[slot] = ring[stale].clone()
-    return original(decoder, kinds)
+    return original(decoder, kinds, *depth)
 
 
 def _accept_without(name: str, value: int) -> Injection:
@@ -208,6 +222,10 @@ _MUTANTS = (
         "verified_state_never_committed", "verified state never committed",
         PLAIN_PASS, wrap_method(Decoder, "step", _never_commit_state), EDGE_ALONE,
         "sgl-project/sglang#26351",
+    ),
+    Mutant(
+        "rollback_assumes_full_depth", "a shallower pass rolls back as many rows as a full one would have rejected",
+        DEPTH_CHANGES, wrap_method(Decoder, "step", _commit_as_at_full_depth), LIMIT_ALONE,
     ),
     Mutant(
         "reused_slot_inherits_state", "a reused slot inherits its old state",

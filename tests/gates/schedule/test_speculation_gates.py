@@ -61,7 +61,7 @@ def test_gates_on_a_file_with_no_draft_pass_and_say_what_did_not_run(draftless, 
     assert schedule.passed and sampling.passed
     assert not without_a_mutant(schedule) + without_a_mutant(sampling)
     skipped = [clause for clause in schedule.clauses + sampling.clauses if clause.verdict == "not_run"]
-    assert len(skipped) == 8 and all(draftless.no_draft_reason in clause.detail for clause in skipped)
+    assert len(skipped) == 9 and all(draftless.no_draft_reason in clause.detail for clause in skipped)
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2, 8])
@@ -99,7 +99,9 @@ def pool(narrow, device):
         yield decoder, [plain_run(decoder, prompt, sampling, 7, reference_draft=True) for prompt, sampling in starts]
 
 
-actions = st.lists(st.sampled_from([PLAIN_PASS, NATURAL, keeping(1), keeping(2), keeping(3)]), min_size=1, max_size=3)
+actions = st.lists(
+    st.sampled_from([PLAIN_PASS, NATURAL, keeping(1), keeping(2), keeping(3), keeping(2, 1)]), min_size=1, max_size=3
+)
 sketches = st.lists(st.tuples(st.integers(0, 1), actions, st.integers(1, 9)), min_size=2, max_size=4)
 
 
@@ -129,6 +131,7 @@ def test_a_sequence_that_the_gate_draws_passes(pool):
     [
         "plain_pass_reads_first_snapshot",
         "draft_cursor_too_far",
+        "rollback_assumes_full_depth",
         "reused_slot_inherits_state",
         "rejected_tokens_stay_in_history",
     ],

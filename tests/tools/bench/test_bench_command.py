@@ -65,6 +65,14 @@ def test_nothing_is_timed_after_a_profile(model):
     assert len(found["loads"]) == 2
 
 
+def test_auto_is_measured_beside_its_deepest_depth_and_held_to_the_best(model):
+    done = bench("-m", model, *SMALL, "-d", "0", "--mtp", "auto", "--prefill", "0", "--json")
+    found = json.loads(done.stdout)
+    rates = {(c["depth"], c["auto"]): c["tokens_per_s"]["median"] for c in found["decode"] if not c["sampled"]}
+    assert found["targets"][-1]["value"] == rates.pop((3, True)) / max(rates.values())
+    assert set(rates) == {(0, False), (3, False)} and "| auto" in " ".join(done.stderr.split())
+
+
 def test_times_every_type():
     done = bench("--types", "-r", "1", "--json")
     assert [case["type"] for case in json.loads(done.stdout)["types"]] == list(TYPES)

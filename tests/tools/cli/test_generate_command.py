@@ -36,6 +36,9 @@ def test_the_files_sampling_keeps_the_draft_on_and_a_seed_gives_the_same_tokens_
     assert (plain["drafted"], plain["draft_off"]) == (0, "--mtp 0 was given")
     assert deep["drafted"] >= deep["accepted"] == 9 - deep["results"][0]["passes"] > 0
     assert len(deep["acceptance_by_depth"]) == 8
+    assert deep["passes_by_depth"] is None
+    auto = document(narrow, *flags, "--mtp", "auto")
+    assert auto["tokens"] == plain["tokens"] and auto["passes_by_depth"][2:] in ([1, 2], [2, 2])
     assert deep["sampling"]["top_k"] == {"value": 20, "source": "general.sampling.top_k"}
 
 
@@ -51,7 +54,7 @@ def test_more_prompts_than_slots_stream_in_order_and_each_as_it_would_alone(narr
 @pytest.mark.parametrize(
     ("args", "lines"),
     [
-        (("--tokens", "5", "-n", "1"), ["draft: on, depth 3", "no proposals, because -n 1 leaves no token"]),
+        (("--tokens", "5", "-n", "1"), ["draft: on, depth 3 at most", "no proposals, because -n 1 leaves no token"]),
         (("--tokens", "5,6,7", "-c", "4"), ["a drafted pass takes 4 positions, and the prompt leaves 1", "is full"]),
         (("--tokens", "5,6,7", "-c", "3"), ["the context of 3 is full", "generated 1, no decode pass"]),
     ],
@@ -86,6 +89,7 @@ def test_chat_wraps_the_prompt(narrow):
         (("--tokens", "1,2,3", "-c", "2"), "3 tokens and is longer than the context of 2"),
         (("-p", "a", "-n", "0"), "-n must be"),
         (("-p", "a", "--mtp", "9"), "--mtp"),
+        (("-p", "a", "--mtp", "fast"), "--mtp"),
         (("-p", "a", "--room", "1000"), "floor"),
     ],
 )

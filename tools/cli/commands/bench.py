@@ -11,7 +11,7 @@ import click
 from tapgate.gates.report.provenance import versions
 from tapgate.gates.report.text import to_json
 from tapgate.model.device import Device, select_device
-from tapgate.model.engine.config import MAX_DEPTH, choose_depth
+from tapgate.model.engine.config import DEFAULT_DEPTH, MAX_DEPTH, choose_depth
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.memory.available import memory_cap
@@ -27,9 +27,10 @@ from tapgate.tools.cli.console import notice, print_json
 from tapgate.tools.cli.output_files import prepare_target
 from tapgate.tools.cli.prompt import prompt_options, read_prompts
 
+AUTO = "auto"
 GPU_DEFAULTS = {
     "contexts": (0, 4096, 8192, 16384, 32768, 65536),
-    "depths": (1, 2, 3, 4),
+    "depths": (1, 2, 3, 4, AUTO),
     "prefill": PROMPT,
     "slots": 4,
     "tokens": 128,
@@ -57,6 +58,17 @@ class Counts(click.ParamType):
         return tuple(sorted(counts))
 
 
+class Depths(Counts):
+    """These may include `auto`, which is given back last."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
+        words = [word.strip() for word in value.split(",")]
+        if AUTO not in words:
+            return super().convert(value, param, ctx)
+        fixed = [str(DEFAULT_DEPTH) if word == AUTO else word for word in words]  # the deepest that it may choose
+        return *super().convert(",".join(fixed), param, ctx), AUTO
+
+
 CONTEXTS, DEPTHS = Counts(1 << 24), Counts(MAX_DEPTH)
 
 
@@ -64,7 +76,9 @@ CONTEXTS, DEPTHS = Counts(1 << 24), Counts(MAX_DEPTH)
 @options.model_options
 @options.device_option
 @click.option("-d", "--contexts", type=CONTEXTS, help="Context depths.  [default: 0,4k,8k,16k,32k,64k]")
-@click.option("--mtp", "depths", type=DEPTHS, help="Draft depths besides plain; 0 for none.  [default: 1,2,3,4]")
+@click.option(
+    "--mtp", "depths", type=Depths(MAX_DEPTH), help="Draft depths besides plain; 0 for none.  [default: 1,2,3,4,auto]"
+)
 @click.option(
     "--prefill", type=click.IntRange(min=0), help="Prompt for the prefill ratios; 0 for none.  [default: 4096]"
 )
@@ -122,7 +136,8 @@ def _workload(model: ModelFile, device: Device, flags: dict[str, Any]) -> Worklo
     defaults["contexts"] = tuple(context for context in defaults["contexts"] if context < model.spec.context)
     defaults["depths"] *= model.spec.has_draft
     cases = {name: default if flags[name] is None else flags[name] for name, default in defaults.items()}
-    cases["depths"] = tuple(choose_depth(model, depth)[0] for depth in cases["depths"] if depth)
+    cases["auto"] = AUTO in cases["depths"]
+    cases["depths"] = tuple(choose_depth(model, depth)[0] for depth in cases["depths"] if depth not in (0, AUTO))
     if not cases["contexts"] and not cases["prefill"]:
         raise BadInput("there is nothing to measure: give --contexts or --prefill")
     given = [flags[name] for name in ("texts", "files", "token_lists")]

@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 from tapgate.model.device import select_device
-from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig, choose_depth
+from tapgate.model.engine.config import DEFAULT_DEPTH, MAX_DEPTH, EngineConfig, choose_depth
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
+from tapgate.model.generate.auto_depth import AutoDepth
 from tapgate.model.generate.sampling_params import resolve
 from tapgate.model.memory.available import memory_cap
 from tapgate.model.memory.placement import MemoryBudget, place
@@ -20,9 +21,18 @@ from tapgate.tools.cli.console import notice, print_json
 from tapgate.tools.cli.prompt import prompt_options, read_prompts
 
 
+class Depth(click.ParamType):
+    """A fixed depth, or None for `auto`."""
+
+    name = "depth"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | None:
+        return None if value == "auto" else int(click.IntRange(0, MAX_DEPTH).convert(value, param, ctx))
+
+
 @click.command(
     "generate",
-    help=f"""Decode text. The draft is on, at depth {DEFAULT_DEPTH}, whenever the file has one.
+    help=f"""Decode text. The draft is on whenever the file has one, at the quickest depth up to {DEFAULT_DEPTH}.
 
     Repeat -p, -f or --tokens for several prompts; --parallel of them share each pass. A sampling setting comes from
     its flag, else from the file's general.sampling, else it is off. A seed gives the same tokens at any --mtp.
@@ -35,7 +45,7 @@ from tapgate.tools.cli.prompt import prompt_options, read_prompts
     "-n", "--n-predict", "limit", default=128, show_default=True, help="Most new tokens; -1 fills the context."
 )
 @click.option("--ignore-eos", is_flag=True, help="Go on past the end of text.")
-@options.mtp_option
+@click.option("--mtp", "depth", type=Depth(), metavar="D|auto", help="Draft depth; 0 is plain decode.  [default: auto]")
 @options.ctx_option
 @options.parallel_option
 @click.option("--temp", "temperature", type=float, help="Temperature; 0 is greedy.")
@@ -72,6 +82,7 @@ def command(
         raise BadInput(f"-n must be 1 or more, or -1 to fill the context, not {limit}")
     if chat and token_lists:
         raise BadInput("--chat wraps text, and --tokens gives none: use -p or -f")
+    auto = AutoDepth(DEFAULT_DEPTH) if depth is None and model.spec.has_draft else None
     depth, draft_off = choose_depth(model, depth)
     settings = resolve(flags | ({"seed": None} if flags["seed"] == -1 else {}), model.metadata)
     tokenizer = Tokenizer(model.metadata)
@@ -93,20 +104,24 @@ def command(
     if ctx > model.spec.context:
         lines.append(f"-c {ctx} is past the {model.spec.context} positions that the model declares")
     lines += [f"sampling: {key} is in the file, and is not applied" for key in settings.ignored]
-    lines.append(f"draft: off, because {draft_off}" if draft_off else f"draft: on, depth {depth}")
+    draft_on = f"draft: on, depth {depth}" + " at most, chosen for each pass" * bool(auto)
+    lines.append(f"draft: off, because {draft_off}" if draft_off else draft_on)
     for line in filter(None, lines):
         notice(line)
 
     from tapgate.model.engine.engine import Engine
     from tapgate.tools.cli.stream_text import Job, Printer, decode
 
-    job = Job(prompts, settings.sampling, None if limit == -1 else limit, () if ignore_eos else tokenizer.stop_tokens)
+    stop = () if ignore_eos else tokenizer.stop_tokens
+    job = Job(prompts, settings.sampling, None if limit == -1 else limit, stop, auto)
     with memory_cap(gpu_memory, chosen):
         engine = Engine(model, placed.setup, chosen)
         try:
             result = decode(engine, job, None if as_json else Printer(tokenizer), warm_up=chosen.is_gpu)
         finally:
             engine.close()
+    if auto:
+        notice(f"passes of depth 0 to {depth}: {', '.join(map(str, auto.passes_by_depth))}")
     for line in result.closing_lines():
         notice(line)
     if as_json:
@@ -114,4 +129,4 @@ def command(
             name: {"value": value, "source": settings.sources[name]} for name, value in vars(job.sampling).items()
         }
         about = {"device": chosen.description, "depth": depth, "draft_off": draft_off, "sampling": sampling}
-        print_json(result.document(tokenizer) | about)
+        print_json(result.document(tokenizer) | about | {"passes_by_depth": auto and auto.passes_by_depth})

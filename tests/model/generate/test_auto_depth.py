@@ -1,0 +1,42 @@
+"""`--mtp auto`'s choices, against a simulated draft and clock."""
+
+import random
+
+import pytest
+
+from tapgate.model.generate.auto_depth import AutoDepth
+from tapgate.model.generate.sequence import Completion
+
+RESIDENT, OFFLOADED = (1.0, 1.4, 1.8, 2.2), (1.0, 1.9, 2.9, 3.9)  # a pass's cost by depth
+
+
+def share_of_the_best(auto, rate, costs, passes, hiccups=0.0):
+    """Tokens a second, expected from the depths chosen, over those of the best fixed depth."""
+    rng, tokens, seconds = random.Random(0), 0.0, 0.0
+    expected = [sum(rate**place for place in range(depth + 1)) for depth in range(len(costs))]
+    for _ in range(passes):
+        depth, kept = auto.choose(1), 1
+        while kept <= depth and rng.random() < rate:
+            kept += 1
+        auto.observe([Completion(0, [0] * kept, [0] * depth)], costs[depth] + 50 * (rng.random() < hiccups))
+        tokens, seconds = tokens + expected[depth], seconds + costs[depth]
+    return tokens / seconds / max(gain / cost for gain, cost in zip(expected, costs, strict=True))
+
+
+@pytest.mark.parametrize("costs", [RESIDENT, OFFLOADED])
+@pytest.mark.parametrize("rate", [0.1, 0.3, 0.5, 0.7, 0.9])
+def test_it_comes_near_the_best_fixed_depth_though_some_passes_are_held_up(rate, costs):
+    assert share_of_the_best(AutoDepth(3), rate, costs, 1000, hiccups=0.03) > 0.97
+
+
+def test_it_stops_drafting_and_starts_again_as_the_text_changes():
+    auto = AutoDepth(3)
+    for rate, depth in ((0.95, 3), (0.05, 0), (0.95, 3)):
+        share_of_the_best(auto, rate, RESIDENT, 400)
+        assert auto.choose(1) == depth
+
+
+def test_passes_of_another_number_of_slots_are_timed_anew():
+    auto = AutoDepth(3)
+    share_of_the_best(auto, 0.0, RESIDENT, 20)
+    assert (auto.choose(1), auto.choose(2)) == (0, 3)
