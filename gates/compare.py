@@ -13,11 +13,13 @@ from tapgate.gates.judge.activation_quant import with_activation_quant
 from tapgate.gates.judge.align import Aligned
 from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
+from tapgate.gates.judge.diagnose.slips import Edited
 from tapgate.gates.judge.invariance import same_bits
 from tapgate.gates.judge.names import Respeller, unknown_names
 from tapgate.gates.oracle.error.precision import Precision
-from tapgate.gates.oracle.taps import nodes_by_name
+from tapgate.gates.oracle.taps import nodes_by_name, tap_names
 from tapgate.gates.verdict import Clause, GateResult
+from tapgate.model.conventions import UNDECLARED, Declared
 from tapgate.model.device import CPU, Device, find_device
 from tapgate.model.errors import Absent, BadInput
 from tapgate.model.file import ModelFile, open_model
@@ -44,6 +46,7 @@ def compare(
     accumulation: str | None = None,
     op_precision: Mapping[str, str] | Iterable[str] = (),
     pairing: str | None = None,
+    conventions: Declared = (),
     activation_quant: str | None = None,
     refset: PathLike | None = None,
     names: Names = None,
@@ -61,12 +64,14 @@ def compare(
     model = model if isinstance(model, ModelFile) else open_model(Path(model))
     given = DeclaredPrecision(precision, state, kv, accumulation, op_precisions(op_precision))
     source, notices = _open(taps, model, names, pairing)
+    model = model.following(source.info.conventions).following(conventions)
     waivers = (waive,) if isinstance(waive, str) else tuple(waive)
     run = replace(_declared(source, Info(precision=given, pairing=pairing), model), waivers=waivers)
     jobs: dict[str, Run | VersusReference] = {OWN: replace(run, foreign=True, coverage=blind_spots)}
     if refset is not None:
         reference = _declared(open_set(Path(refset), model.identity()), Info(), model)
         reference = replace(reference, spans=False, waivers=waivers)
+        reference = _comparable(reference, model, notices)
         aligned = Aligned(reference, run, model.spec)
         notices += _unmatched(aligned)
         jobs |= {REFERENCE: reference, HELD: VersusReference(run, reference)}
@@ -77,6 +82,8 @@ def compare(
     outcomes = dict(zip(jobs, Judge(model, device, progress).judge(*jobs.values()), strict=True))
     result = GateResult("compare", [_clause(name, outcome) for name, outcome in outcomes.items()], notices)
     result.data = _data(run, outcomes)
+    if model.spec.streams:
+        result.data["conventions"] = model.spec.conventions.as_dict()
     if refset is not None:
         result.data["drift"] = drift(source, aligned)
     if batch_invariant:
@@ -151,6 +158,14 @@ def _declared(source: TapSource, flags: Info, model: ModelFile) -> Run:
         ops=given.ops + own.ops,
     )
     return Run(source, precision, flags.pairing or source.info.pairing or "zero-row")
+
+
+def _comparable(reference: Run, model: ModelFile, notices: list[str]) -> Run:
+    """The reference, without its draft's taps if it computes the draft by other conventions."""
+    if not model.spec.streams or UNDECLARED.declared(reference.source.info.conventions) == model.spec.conventions:
+        return reference
+    notices.append("the draft is not held to the set, which follows other conventions")
+    return replace(reference, source=Edited(reference.source, dict.fromkeys(tap_names(model.spec, "draft"))))
 
 
 def _unmatched(aligned: Aligned) -> list[str]:

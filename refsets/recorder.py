@@ -30,6 +30,7 @@ class Recorder(MemoryTaps):
 
     `precision`, `state` and `kv` declare what activations, the recurrent state and the KV cache are rounded to.
     `accumulation` is the type of the sums in matmuls, and `ops` gives single ops their own: `{"ffn_moe_*": "f16"}`.
+    `conventions` says which reference the engine follows where they disagree: `["draft-norm=joint"]`.
     """
 
     def __init__(
@@ -41,9 +42,12 @@ class Recorder(MemoryTaps):
         name: str = "unknown",
         accumulation: str | None = None,
         ops: OpPrecisions | None = None,
+        conventions: Sequence[str] = (),
     ) -> None:
         declared = DeclaredPrecision(precision, state, kv, accumulation, op_precisions(ops))
-        super().__init__(Info(producer=Producer(name), precision=declared, pairing=pairing))
+        super().__init__(
+            Info(producer=Producer(name), precision=declared, pairing=pairing, conventions=tuple(conventions))
+        )
         self._cursor, self._followed = Cursor(), 0  # the cursor has taken this many steps
         self._open: dict[str, torch.Tensor] | None = None
 

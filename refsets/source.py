@@ -86,6 +86,7 @@ class Info:
     precision: DeclaredPrecision = field(default_factory=DeclaredPrecision)
     pairing: str | None = None
     layers: tuple[int, ...] | None = None  # only these were tapped; a tap of another layer is there as an input
+    conventions: tuple[str, ...] = ()  # `NAME=VALUE`, for points on which the model's references disagree
 
     def __post_init__(self) -> None:
         _check_choice("pairing", self.pairing, PAIRINGS)

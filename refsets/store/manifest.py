@@ -18,7 +18,8 @@ NAME = "manifest.json"
 FORMAT = "tapgate-taps"
 VERSION = 2  # the newest. A set that uses nothing of version 2 is written as version 1
 
-_KEYS = ("format", "version", "model", "producer", "precision", "pairing", "layers", "steps", "files", "digest")
+_DECLARATIONS = ("model", "producer", "precision", "pairing", "layers", "conventions")
+_KEYS = ("format", "version", *_DECLARATIONS, "steps", "files", "digest")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Manifest:
             precision.kv in ("fp8", "q4_0")
             or precision.accumulation
             or precision.ops
+            or self.info.conventions
             or any(step.prefix_from is not None for step in self.steps)
         )
         return {
@@ -81,7 +83,8 @@ def info_as_json(info: Info) -> dict[str, Any]:
     declared = info.precision
     newer = {"accumulation": declared.accumulation, "ops": [f"{pattern}={kind}" for pattern, kind in declared.ops]}
     precision = {"activations": declared.activations, "state": declared.state, "kv": declared.kv}
-    return asdict(info) | {"precision": precision | {key: value for key, value in newer.items() if value}}
+    used = {key: value for key, value in asdict(info).items() if key != "conventions" or value}
+    return used | {"precision": precision | {key: value for key, value in newer.items() if value}}
 
 
 def _step_as_json(entry: StoredStep) -> dict[str, Any]:
@@ -144,6 +147,7 @@ def _info(document: Mapping[str, Any]) -> Info:
         precision=_precision(precision),
         pairing=get(document, "pairing", str),
         layers=get_list(document, "layers", int),
+        conventions=get_list(document, "conventions", str) or (),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from tapgate.model.conventions import UNDECLARED
 from tapgate.model.errors import BadInput
 from tapgate.tools.cli.console import JSON_OWED
 
@@ -74,6 +75,14 @@ device_option = click.option(
 )
 # refset: Path | None
 refset_option = click.option("--refset", type=PATH, metavar="DIR", help="Reference set made by `tapgate dump`.")
+# conventions: tuple[str, ...]
+conventions_option = click.option(
+    "--convention",
+    "conventions",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help=f"Of qwen4exp's draft: {' or '.join(UNDECLARED.others())}.  [default: as llama.cpp]",
+)
 # ctx: int | None
 ctx_option = click.option("-c", "--ctx-size", "ctx", type=click.IntRange(min=1), help="Positions in each slot.")
 # parallel: int | None

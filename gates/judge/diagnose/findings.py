@@ -124,7 +124,8 @@ class Diagnosis:
         if not self._hypotheses or not first.key:
             return None
         failing = [name for name, symptom in remaining.items() if symptom.key]
-        found = self._hypotheses.known_faults(first.key, failing)
+        found = slips.other_convention(self._hypotheses, first.key, failing)
+        found = found or self._hypotheses.known_faults(first.key, failing)
         for explain in (slips.slip, noise.coarser_precision, noise.other_weights) if self._check.run.foreign else ():
             found = found or explain(self._hypotheses, first.key, failing)
         return found

@@ -10,6 +10,7 @@ from tapgate.gates.judge.checks import Check
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
 from tapgate.gates.judge.runs import Run
 from tapgate.gates.oracle.graph.nodes import Key, Kind, Node, Role
+from tapgate.gates.oracle.taps import stages
 from tapgate.model.errors import BadInput
 from tapgate.refsets.foreign.open import apply_map
 from tapgate.refsets.foreign.reorder import CHOICES
@@ -54,6 +55,16 @@ def slip(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanat
         except BadInput:  # the steps themselves rule it out
             continue
     return _half_of_a_pair(hypotheses, key, failing) or _shard(hypotheses.right, key)
+
+
+def other_convention(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanation | None:
+    """Where the references disagree about the draft, the engine may follow another one than it declares."""
+    model, run = hypotheses.weights.model, hypotheses.right.run
+    for other in model.spec.conventions.others() if model.spec.streams and key[1].graph == "draft" else ():
+        graph = stages(model.following([other]).spec)
+        if hypotheses.mended([key[0]], run, graph):
+            return Explanation(hypotheses.mended(failing, run, graph), hint=f"it fits --convention {other}")
+    return None
 
 
 def _readings(hypotheses: Hypotheses, key: Key) -> Iterator[tuple[Run, Explanation]]:

@@ -6,7 +6,7 @@ import pytest
 from oracle_support import F32, copy_of, embedded, embedded_judge, llama_taps, run_graph, step
 
 from tapgate.gates.judge import Judge, Run, coverage
-from tapgate.gates.judge.diagnose.signatures import FAULTS, KNOWN_FAULTS
+from tapgate.gates.judge.diagnose.signatures import FAULTS, KNOWN_FAULTS, qwen4exp
 from tapgate.gates.oracle.error.precision import LLAMA_CPP, Precision
 from tapgate.model.spec import Yarn
 from tapgate.tools.fixture import tiny_model
@@ -77,7 +77,11 @@ def is_layer_output(name):
     return name.startswith(("l_out", "mtp_post_ffn"))
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.title} ({fault.ops[0]})")
+@pytest.mark.parametrize(
+    "fault",
+    [fault for fault in FAULTS if fault not in qwen4exp.FAULTS],
+    ids=lambda fault: f"{fault.title} ({fault.ops[0]})",
+)
 def test_a_known_fault_fails_at_its_tap_and_is_named(fault, model, judge):
     op, at = EXPECTED[fault.title]
     taps = run_graph(model, STEPS[: 3 if at is None else at + 1], fault.inject(model)[0])

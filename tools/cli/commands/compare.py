@@ -49,6 +49,7 @@ PROGRESS_EVERY = 1.0  # seconds
     "--op-precision", multiple=True, metavar="PATTERN=TYPE", help="Of the ops whose taps match, such as 'ffn_*=f16'."
 )
 @click.option("--pairing", type=click.Choice(PAIRINGS), help="The draft's convention.  [default: zero-row]")
+@options.conventions_option
 @click.option(
     "--activation-quant",
     metavar="auto|none|fp8,...",

@@ -9,7 +9,9 @@ class KnownFault(NamedTuple):
 
 
 _SMALL_QK = "q_conv_predelta and conv_output_silu saved in f32, from an engine that normalises in f32"
-_ROLLBACK = "state_predelta or the delta rule's attn_output, in a step after one that keeps fewer rows than it ran"
+_REJECTION = "in a step after one that keeps fewer rows than it ran"
+_ROLLBACK = f"state_predelta or the delta rule's attn_output, {_REJECTION}"
+_SPARSE = "in rows past the indexer's budget"
 _ROPE = "Qcur and Kcur, at positions above 0"
 
 KNOWN_FAULTS = {
@@ -48,9 +50,7 @@ KNOWN_FAULTS = {
         "mtp_enorm in a draft step of several rows",
     ),
     "rejected_rows_stay_in_state": KnownFault("rejected rows stay in the recurrent state", _ROLLBACK),
-    "conv_window_not_rolled_back": KnownFault(
-        "state rolled back, conv window not", "conv_output_silu, in a step after one that keeps fewer rows than it ran"
-    ),
+    "conv_window_not_rolled_back": KnownFault("state rolled back, conv window not", f"conv_output_silu, {_REJECTION}"),
     "plain_pass_reads_first_snapshot": KnownFault(
         "plain pass after a multi-row keep reads the first snapshot",
         "a one-row step after a verify step that keeps two rows or more",
@@ -63,5 +63,24 @@ KNOWN_FAULTS = {
     ),
     "reused_slot_inherits_state": KnownFault(
         "a reused slot inherits its old state", "a second sequence that starts in a slot that was used before"
+    ),
+    # Only qwen4exp can have these.
+    "delta_gate_is_silu": KnownFault("delta output gated by SiLU, not by a sigmoid", "final_output"),
+    "streams_normed_together": KnownFault("residual streams normed together, not one by one", "hc_ffn_norm"),
+    "stream_gates_not_divided": KnownFault("stream gates not divided by the number of streams", "hc_attn_gate"),
+    "ngram_multipliers_oldest_first": KnownFault("n-gram hash takes its multipliers oldest first", "ple_embd"),
+    "ngram_tokens_lost_on_a_rewind": KnownFault("n-gram tokens reset to EOS by a rollback", f"ple_embd, {_REJECTION}"),
+    "ngram_tokens_not_rolled_back": KnownFault("rejected tokens stay in the n-gram window", f"ple_embd, {_REJECTION}"),
+    "ngram_conv_not_rolled_back": KnownFault("n-gram conv window not rolled back", f"ple_conv_out, {_REJECTION}"),
+    "ngram_gate_lacks_its_root": KnownFault("n-gram gate lacks its signed square root", "ple_gate"),
+    "ngram_conv_not_dilated": KnownFault("n-gram conv not dilated", "ple_conv_out"),
+    "attention_stays_dense": KnownFault("attention stays dense", f"indexer_top_k and attn_pregate, {_SPARSE}"),
+    "attention_drops_the_tail": KnownFault("sparse attention drops the incomplete block", "attn_pregate"),
+    "block_keys_rotated_at_their_end": KnownFault("block keys rotated at their last position", "indexer_pool_k_new"),
+    "indexer_cache_not_rolled_back": KnownFault(
+        "rejected rows stay in the indexer's cache", f"indexer_pool_k_new, {_REJECTION} and ends inside a block"
+    ),
+    "indexer_heads_summed_before_relu": KnownFault(
+        "indexer sums its heads before the ReLU", f"indexer_top_k, {_SPARSE}"
     ),
 }
