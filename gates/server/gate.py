@@ -9,7 +9,7 @@ from tapgate.gates.server.apis.base import Api
 from tapgate.gates.server.clauses import consistency, draft_on, draft_right, model, sampling, tokenizer
 from tapgate.gates.server.clauses.rows import RowJudge, rows_of
 from tapgate.gates.server.noise import Noise
-from tapgate.gates.server.predictions import Predictions, Predictor
+from tapgate.gates.server.predictions import Predictor
 from tapgate.gates.server.prompts import Prompts
 from tapgate.gates.server.queries import Query, ServerCompletion
 from tapgate.gates.server.target import ServerTarget
@@ -32,6 +32,8 @@ def run(request: Request) -> GateResult:
     api = connect(target.url, target, request.model, probe)
     plain = connect(target.plain_url, target, request.model, probe) if target.plain_url else None
     precision = _precision(target, api, request)
+    conventions = (*api.conventions, *target.conventions)
+    predictor = Predictor(request.model.following(conventions), request.device.name, api.pairing, request.progress)
     result = GateResult("server", [])
     assumed = f"{precision} and prefill chunks of {target.prefill_chunk}"
     result.notices.append(f"{api.name} at {api.connection.url}, taken to have {assumed}")
@@ -51,7 +53,7 @@ def run(request: Request) -> GateResult:
     result.clauses.append(draft_on.draft_has_the_stated_depth(_counted(transcript), request.depth))
 
     request.progress("server: running the oracle on its tokens")
-    _judge(request, api, transcript, precision, result)
+    _judge(request, api, transcript, predictor, precision, result)
     result.clauses.append(ids)
     result.notices += _caveats(api, transcript)
     requests = sum(len(each.connection.sent) for each in (api, plain) if each)
@@ -96,13 +98,15 @@ def _compare_speeds(drafting: Api, plain: Api, prompts: Prompts, result: GateRes
     result.data["tokens_per_second"] = {"draft_on": on, "draft_off": off}
 
 
-def _judge(request: Request, api: Api, transcript: Transcript, precision: Precision, result: GateResult) -> None:
+def _judge(
+    request: Request, api: Api, transcript: Transcript, predictor: Predictor, precision: Precision, result: GateResult
+) -> None:
     """Add the clauses that need the oracle."""
     texts = _counted(transcript)
     no_draft = _why_no_draft(request, api, texts)
     depth = min(draft_on.depth_in_use(texts, request.depth), DEEPEST)
     drafted = [] if no_draft else [(text, depth) for text in texts] + [(text, 1) for text in transcript.sampled]
-    predictor, predictions = _run_oracle(request, api, transcript, drafted, precision)
+    predictions = predictor.predict(transcript.completions, drafted, precision)
     noise = Noise(predictions, has_choices=predictor.has_choices, guessed_tokens=api.guesses_tokens)
     judge = RowJudge(noise)
 
@@ -118,7 +122,7 @@ def _judge(request: Request, api: Api, transcript: Transcript, precision: Precis
         clauses.append(Clause.not_run(draft_right.ACCEPTED, no_draft or RESTS_ON_THE_MODEL))
     else:
         clause, result.data["drafts"] = draft_right.accepted_drafts_match_the_oracle(texts, predictions, depth)
-        clauses.append(clause)
+        clauses.append(draft_right.with_fitting_conventions(clause, texts, depth, predictor, precision))
     if no_draft:
         clauses.append(Clause.not_run(consistency.REJECTED, no_draft))
     else:
@@ -148,23 +152,3 @@ def _why_no_draft(request: Request, api: Api, texts: list[ServerCompletion]) -> 
     if not request.model.spec.has_draft:
         return f"the model has no draft, because {request.model.no_draft_reason}: give the draft's file with -md"
     return None
-
-
-def _run_oracle(
-    request: Request,
-    api: Api,
-    transcript: Transcript,
-    drafted: list[tuple[ServerCompletion, int]],
-    precision: Precision,
-) -> tuple[Predictor, Predictions]:
-    def on(device: str) -> tuple[Predictor, Predictions]:
-        predictor = Predictor(request.model, device, api.pairing)
-        return predictor, predictor.predict(transcript.completions, drafted, precision)
-
-    try:
-        return on(request.device.name)
-    except RuntimeError as error:
-        if not request.device.is_gpu or "out of memory" not in str(error):
-            raise
-    request.progress("server: the GPU is too full, perhaps of the server, so the oracle runs on the CPU")
-    return on("cpu")

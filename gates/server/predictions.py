@@ -1,8 +1,9 @@
 """The oracle, run on the tokens that the server returned: in float64, and with the server's rounding imitated."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ CANDIDATES = 8  # the likeliest tokens of each variant, kept beside those that t
 LOGITS_AT_ONCE = 1 << 26
 SHARED_WEIGHTS = 300_000_000  # variants share the decoding of tensors up to this size, such as the experts of 35B-A3B
 
+Result = TypeVar("Result")
 Place = tuple[int, int]  # a step, and a row in it
 DraftKey = tuple[Tokens, int]  # the tokens before a proposal, and its step in the chain, from 1
 
@@ -35,8 +37,12 @@ class Predictions:
 class Predictor:
     """Each call is one pass over the weights, however many texts and variants it has."""
 
-    def __init__(self, model: ModelFile, device: str, pairing: str) -> None:
-        self.model, self._oracle, self._pairing = model, Oracle(model, device, kept=SHARED_WEIGHTS), pairing
+    def __init__(self, model: ModelFile, device: str, pairing: str, progress: Callable[[str], None]) -> None:
+        self.model, self._device, self._pairing, self._progress = model, device, pairing, progress
+        self._oracle = Oracle(model, device, kept=SHARED_WEIGHTS)
+
+    def following(self, convention: str) -> "Predictor":
+        return Predictor(self.model.following([convention]), self._device, self._pairing, self._progress)
 
     @property
     def has_choices(self) -> bool:
@@ -55,18 +61,36 @@ class Predictor:
         plan = _Steps(named)
         for completion, depth in drafted:
             plan.add_draft(completion, depth, shift=int(self._pairing == "shifted"))
-        hidden = self._hidden(plan.steps, variants)
-        exact, imitated = self._logprobs(named, plan.trunk, hidden, variants)
-        proposals = (self._proposals(plan.draft, *each) for each in zip(hidden, variants, strict=True))
-        return Predictions(exact, imitated, *proposals)
+
+        def compute() -> Predictions:
+            hidden = self._hidden(plan.steps, variants)
+            exact, imitated = self._logprobs(named, plan.trunk, hidden, variants)
+            proposals = (self._proposals(plan.draft, *each) for each in zip(hidden, variants, strict=True))
+            return Predictions(exact, imitated, *proposals)
+
+        return self._where_it_fits(compute)
 
     def logprobs(self, rows: Iterable[Row], variants: Sequence[Variant]) -> list[dict[Tokens, Logprobs]]:
         """What each variant gives at these rows."""
         named = _named_tokens(rows)
         plan = _Steps(named)
-        hidden = self._hidden(plan.steps, variants)
-        pairs = zip(hidden, variants, strict=True)
-        return [self._logprobs(named, plan.trunk, [own], [variant])[0] for own, variant in pairs]
+
+        def compute() -> list[dict[Tokens, Logprobs]]:
+            pairs = zip(self._hidden(plan.steps, variants), variants, strict=True)
+            return [self._logprobs(named, plan.trunk, [own], [variant])[0] for own, variant in pairs]
+
+        return self._where_it_fits(compute)
+
+    def _where_it_fits(self, compute: Callable[[], Result]) -> Result:
+        """The server may have filled the GPU. The oracle then moves to the CPU."""
+        try:
+            return compute()
+        except RuntimeError as error:
+            if self._device == "cpu" or "out of memory" not in str(error):
+                raise
+        self._progress("server: the GPU is too full, perhaps of the server, so the oracle runs on the CPU")
+        self._device, self._oracle = "cpu", Oracle(self.model, "cpu", kept=SHARED_WEIGHTS)
+        return compute()
 
     def _hidden(self, steps: Sequence[Step], variants: Sequence[Variant]) -> list[dict[Place, Tensor]]:
         """For each variant, the rows that the head takes."""

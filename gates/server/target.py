@@ -17,6 +17,7 @@ class ServerTarget:
     precision: str | None = None
     state_precision: str | None = None
     kv_precision: str | None = None
+    conventions: tuple[str, ...] = ()  # each is NAME=VALUE
     prefill_chunk: int = 512
     rounds: int = 1
     request_timeout: float = 120

@@ -21,6 +21,7 @@ UNDERFLOW = -60.0  # servers take logprobs from f32 probabilities, and put a pla
 class Api(ABC):
     name: str
     pairing = "zero-row"
+    conventions: tuple[str, ...] = ()  # where it differs from llama.cpp
     runs_gguf = True  # given a GGUF file, it is taken to round as ggml does
     context: int | None = None  # positions for one request
     slots: int | None = None

@@ -11,6 +11,7 @@ from tapgate.gates.server.queries import TOP, Drafts, Logprobs, Query, ServerCom
 class Sglang(Api):
     name = "SGLang"
     pairing = "shifted"
+    conventions = ("draft-norm=joint",)
     runs_gguf = False
     how_to_draft = "start it with a --speculative-algorithm"
     how_to_cache = "start it without --disable-radix-cache"

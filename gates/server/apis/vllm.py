@@ -16,6 +16,7 @@ _COUNTER = re.compile(r"^vllm:(\w+)_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 class Vllm(OpenAi):
     name = "vLLM"
     pairing = "shifted"
+    conventions = ("draft-norm=joint",)
     runs_gguf = False
     how_to_count_drafts = "start it with --per-request-spec-decode-metrics summary, or leave it idle with /metrics on"
     how_to_draft = "start it with a --speculative-config"

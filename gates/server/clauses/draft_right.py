@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tapgate.gates import pins
+from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.server.clauses.draft_on import total
-from tapgate.gates.server.predictions import DraftKey, Predictions
+from tapgate.gates.server.predictions import DraftKey, Predictions, Predictor
 from tapgate.gates.server.queries import Drafts, ServerCompletion, Tokens
 from tapgate.gates.verdict import Clause, Failure
 
@@ -94,3 +95,19 @@ def accepted_drafts_match_the_oracle(
     if low <= 0:
         return Clause.not_run(ACCEPTED, f"{detail}: too few to show a broken draft; raise --rounds"), figures
     return Clause.judged(ACCEPTED, predicted.passes, f"{detail}; would catch under {low} or over {high}"), figures
+
+
+def with_fitting_conventions(
+    clause: Clause, texts: Sequence[ServerCompletion], depth: int, predictor: Predictor, precision: Precision
+) -> Clause:
+    """Where a model's references disagree about its draft, a server that fails may follow the other one."""
+    spec = predictor.model.spec
+    if not clause.failure or not spec.streams:
+        return clause
+
+    def fits(convention: str) -> bool:
+        predictions = predictor.following(convention).predict(texts, [(text, depth) for text in texts], precision)
+        return accepted_drafts_match_the_oracle(texts, predictions, depth)[0].verdict == "pass"
+
+    matches = tuple(f"--convention {other}" for other in spec.conventions.others() if fits(other))
+    return replace(clause, failure=replace(clause.failure, matches=matches))

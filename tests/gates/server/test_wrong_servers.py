@@ -11,8 +11,6 @@ from server_verdicts import DRAFT_ON, FOR_ANY_SERVER, failed, passed, run_gate, 
 from tapgate.gates.server.clauses import consistency, draft_on, draft_right, sampling
 from tapgate.gates.server.clauses.model import LOGPROBS, MARGINS
 from tapgate.model.errors import BadInput
-from tapgate.model.file import open_model
-from tapgate.refsets.defaults import MODEL
 
 
 def test_draft_off_fails_only_the_clauses_that_say_it_is_on(engine, model):
@@ -34,9 +32,9 @@ def test_broken_draft_fails_only_the_accepted_count(program, model, tmp_path):
     assert result.data["drafts"]["reported"] < result.data["drafts"]["predicted"] / 2
 
 
-def test_wrong_rope_base_is_named(program):
-    with llama_server(program, MODEL, "--rope-freq-base", 10_000, depth=1) as url:
-        result = run_gate(url, open_model(MODEL), depth=1)
+def test_wrong_rope_base_is_named(program, model):
+    with llama_server(program, model.path, "--rope-freq-base", 10_000, depth=1) as url:
+        result = run_gate(url, model, depth=1)
     assert {LOGPROBS} <= set(failed(result)) <= {LOGPROBS, MARGINS}
     assert result.first_failure.matches[0] == "RoPE base 10,000, not the file's 10,000,000"
 
