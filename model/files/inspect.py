@@ -29,7 +29,7 @@ class FileReport:
     judge_reason: str | None = None  # why it cannot be judged
     can_run: bool = False  # so can our engine
     reason: str | None = None  # why it cannot run
-    can_draft: bool = False
+    can_draft: bool = False  # it has a whole draft, in whatever engine runs it
     draft_reason: str | None = "the file cannot run"  # why it cannot draft
     architecture: str | None = None
     bytes: int | None = None
@@ -59,12 +59,12 @@ def _inspect_gguf(report: FileReport) -> None:
     _add_tokenizer(report, header.metadata, header.metadata.length("tokenizer.ggml.tokens"))
     contents = read_contents(header)
     report.spec, report.notices = contents.spec, contents.notices
+    report.can_draft, report.draft_reason = bool(contents.draft), contents.no_draft_reason
     if contents.layers:
         report.can_judge = True
         _plan(report, from_gguf(header, contents))
     else:
         report.reason = report.judge_reason = DRAFT_ONLY
-    report.can_draft, report.draft_reason = bool(contents.draft), contents.no_draft_reason
 
 
 def _inspect_checkpoint(report: FileReport) -> None:

@@ -13,6 +13,8 @@ from tapgate.refsets.defaults import MODEL
 from tapgate.tools.cli import main
 from tapgate.tools.fixture import tiny_model
 
+ENGINE_COMMANDS = [["plan"], ["generate", "--tokens", "1"], ["gate"], ["gate", "mutants"], ["bench"]]
+
 
 def check(*args):
     return CliRunner().invoke(main, ["check", *map(str, args)])
@@ -89,10 +91,33 @@ def test_a_damaged_tokenizer_does_not_stop_the_judging(checkpoint):
     assert result.exit_code == 0 and "notice         tokenizer.json: not JSON" in result.stdout
 
 
-@pytest.mark.parametrize("command", [["plan"], ["generate", "--tokens", "1"], ["gate"], ["gate", "mutants"], ["bench"]])
+@pytest.mark.parametrize("command", ENGINE_COMMANDS)
 def test_commands_that_need_our_engine_refuse_a_checkpoint(checkpoint, command):
     result = CliRunner().invoke(main, [*command, "-m", str(checkpoint)])
     assert result.exit_code == 2 and "reads only GGUF files, and this model is a checkpoint" in result.stderr
+
+
+@pytest.fixture(scope="module")
+def qwen4exp(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("qwen4exp") / "m.gguf", architecture="qwen4exp")
+
+
+def test_qwen4exp_can_be_judged_and_cannot_run(qwen4exp):
+    result = check(qwen4exp.path)
+    assert result.exit_code == 0 and "notice" not in result.stdout
+    assert "can be judged  yes\n  can run        no: tapgate's engine does not run qwen4exp" in result.stdout
+    assert "a budget of 8 keys, in blocks of 4" in result.stdout and "can draft      yes" in result.stdout
+
+
+def test_warns_of_the_converters_dense_attention(tmp_path):
+    result = check(tiny_model(tmp_path / "m", architecture="qwen4exp", key_blocks=(0, 0, 0)).path)
+    assert result.exit_code == 0 and "compress_ratios is 0 for 1 of 1 attention layers" in result.stdout
+
+
+@pytest.mark.parametrize("command", ENGINE_COMMANDS)
+def test_commands_that_need_our_engine_refuse_qwen4exp_by_name(qwen4exp, command):
+    result = CliRunner().invoke(main, [*command, "-m", str(qwen4exp.path)])
+    assert result.exit_code == 2 and "engine does not run qwen4exp" in result.stderr
 
 
 def test_names_that_are_not_utf8(plain, checkpoint, tmp_path):

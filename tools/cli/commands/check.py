@@ -59,12 +59,10 @@ def _facts(found: FileReport) -> Iterator[tuple[str, str]]:
         yield "can draft", "yes" if found.can_draft else f"no: {found.draft_reason}"
 
 
-def _is_for_our_engine(found: FileReport) -> bool:
-    return found.format == "gguf" and found.spec is not None and runs_architecture(found.spec)
-
-
 def _is_usable(found: FileReport) -> bool:
-    return found.can_run or found.can_draft or (found.can_judge and not _is_for_our_engine(found))
+    if not found.can_judge:
+        return found.can_draft  # a file for -md
+    return found.can_run or found.format != "gguf" or not (found.spec and runs_architecture(found.spec))
 
 
 @click.command("check")

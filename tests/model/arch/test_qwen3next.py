@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+from checkpoint_export import export, tensors_of
+from gguf_edits import Editable
+
+from tapgate.gates.oracle.forward import forward
+from tapgate.model.engine.config import EngineConfig
+from tapgate.model.engine.engine import Engine
+from tapgate.model.errors import BadInput
+from tapgate.model.file import open_model
+from tapgate.model.taps.stepper import Tapper
+
+TOKENS = list(range(200, 212))
+
+
+@pytest.fixture(scope="module")
+def logits(qwen3next):
+    return forward(qwen3next, TOKENS)["result_output"].float()
+
+
+@pytest.fixture(scope="module")
+def older(qwen3next):
+    """As the converter wrote it before it split the checkpoint's in_proj_qkvz."""
+    file = Editable.read(qwen3next.path)
+    file.drop(("blk.0.attn_qkv.", "blk.0.attn_gate."))
+    file.put("blk.0.ssm_in.weight", tensors_of(qwen3next)["model.layers.0.linear_attn.in_proj_qkvz.weight"])
+    return file
+
+
+def test_an_older_file_is_the_same_model(qwen3next, older, tmp_path):
+    assert open_model(older.write(tmp_path / "m")).identity() == qwen3next.identity()
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_the_oracle_agrees_with_llama_cpp(qwen3next, older, logits, tmp_path, is_older):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    path = older.write(tmp_path / "m") if is_older else qwen3next.path
+    llama = llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
+    llama.eval(TOKENS)
+    assert np.abs(llama.scores[: len(TOKENS)] - logits.numpy()).max() < 2e-3  # its KV cache is f16
+
+
+def test_the_oracle_agrees_with_transformers_from_either_format(qwen3next, logits, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    folder = export(qwen3next, tmp_path / "hf")
+    with torch.no_grad():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
+    checkpoint = open_model(folder)
+    assert checkpoint.spec == qwen3next.spec
+    torch.testing.assert_close(logits, theirs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(forward(checkpoint, TOKENS)["result_output"].float(), theirs, atol=1e-4, rtol=0)
+
+
+def test_our_engine_agrees_with_the_oracle_in_prefill_and_decode(qwen3next, logits, device):
+    tapper = Tapper(Engine(qwen3next, EngineConfig(ctx=16, depth=1, chunk=16), device))
+    for rows in (slice(0, 11), slice(11, 12)):
+        found = tapper.trunk(0, TOKENS[rows], tapped=False)["result_output"].cpu()
+        torch.testing.assert_close(found[-1], logits[rows][-1], atol=5e-3, rtol=0)
+
+
+def test_a_projection_that_is_both_fused_and_split_is_refused(older, tmp_path):
+    file = older.copy()
+    file.put("blk.0.attn_gate.weight", np.zeros((96, 128)))
+    with pytest.raises(BadInput, match=r"ssm_in\.weight is there both fused and in parts"):
+        open_model(file.write(tmp_path / "m"))
+
+
+def test_a_fused_projection_of_the_wrong_height_is_refused(older, tmp_path):
+    file = older.copy()
+    file.put("blk.0.ssm_ba.weight", np.zeros((6, 128)))
+    with pytest.raises(BadInput, match=r"ssm_ba\.weight contradicts the metadata.*should be \[12, 128\]"):
+        open_model(file.write(tmp_path / "m"))
