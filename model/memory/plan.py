@@ -99,13 +99,17 @@ def runs_architecture(spec: Spec) -> bool:
     return not (spec.streams or spec.indexer or spec.ngram)
 
 
-def _check(model: ModelFile, setup: EngineConfig) -> None:
+def require_runnable(model: ModelFile, engine: str = "tapgate's engine") -> None:
     if not runs_architecture(model.spec):
         raise BadInput(
-            f"tapgate's engine does not run {model.spec.architecture} yet; "
+            f"{engine} does not run {model.spec.architecture} yet; "
             "compare, dump, gate weights and gate server take it"
         )
-    model.require_gguf("tapgate's engine")
+    model.require_gguf(engine)
+
+
+def _check(model: ModelFile, setup: EngineConfig) -> None:
+    require_runnable(model)
     for name, value in (("context", setup.ctx), ("number of slots", setup.slots), ("prefill chunk", setup.chunk)):
         if value < 1:
             raise BadInput(f"the {name} must be at least 1, not {value}")

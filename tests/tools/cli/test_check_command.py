@@ -117,7 +117,7 @@ def test_warns_of_the_converters_dense_attention(tmp_path):
 @pytest.mark.parametrize("command", ENGINE_COMMANDS)
 def test_commands_that_need_our_engine_refuse_qwen4exp_by_name(qwen4exp, command):
     result = CliRunner().invoke(main, [*command, "-m", str(qwen4exp.path)])
-    assert result.exit_code == 2 and "engine does not run qwen4exp" in result.stderr
+    assert result.exit_code == 2 and "does not run qwen4exp" in result.stderr
 
 
 def test_names_that_are_not_utf8(plain, checkpoint, tmp_path):

@@ -18,6 +18,7 @@ from tapgate.gates.server.target import ServerTarget
 from tapgate.gates.verdict import Clause, Failure, GateResult
 from tapgate.model.device import Device, find_device, select_device
 from tapgate.model.errors import BadInput, TapgateError
+from tapgate.model.memory.plan import require_runnable
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
 from tapgate.tools.cli.report_output import Output, report_options
@@ -153,7 +154,7 @@ def command(
     if "checkpoint" in flags and "weights" not in names:
         raise BadInput("--checkpoint DIR goes with the weights gate: tapgate gate weights --checkpoint DIR")
     if engine_gates := [name for name in names if name not in ("weights", "server")]:
-        model.require_gguf(f"tapgate's engine, which `gate {engine_gates[0]}` runs,")
+        require_runnable(model, f"tapgate's engine, which `gate {engine_gates[0]}` runs,")
     if require_gpu and device == "cpu":
         raise BadInput("this run requires a GPU: leave out --device cpu, or use `tapgate gate`")
     wanted = "cuda" if require_gpu and device == "auto" else device
