@@ -55,11 +55,6 @@ class ModelFile:
     def format(self) -> Literal["gguf", "hf", "mlx"]:
         return "gguf" if self.checkpoint is None else self.checkpoint.format
 
-    @property
-    def value_head_order(self) -> Literal["tiled", "grouped"]:
-        """The order of the delta layers' value heads in an engine that runs these files. The oracle's is GGUF's."""
-        return "grouped" if self.is_checkpoint or self.spec.grouped_value_heads else "tiled"
-
     def activation_quant_of(self, name: str) -> ActivationQuant:
         """How the engine quantizes the input of this matrix. It is empty for GGUF and for weight-only schemes."""
         tensor = self.tensors[name]

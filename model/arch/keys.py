@@ -28,7 +28,9 @@ class Keys:
         return value
 
     def refuse(self, key: str, why: str) -> BadInput:
-        return BadInput(f"{self.label(key)} is {shown(self.get(key, 'absent'), 60)}: {why}")
+        value = self.get(key, "absent")
+        quoted = isinstance(value, str) and value[:1].isdigit()  # or a number saved as text would look right
+        return BadInput(f"{self.label(key)} is {shown(repr(value) if quoted else value, 60)}: {why}")
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         """A whole number. A list, one for each layer, may have zeros but must otherwise agree."""

@@ -38,7 +38,6 @@ def test_it_is_the_model_that_a_converter_makes_of_it(base, tmp_path):
     for name, tensor in converted.tensors.items():
         allowed = {"F32": 1e-6, "Q8_0": 0.01, "Q4_0": 0.1}[tensor.type]
         assert (ours.whole(name) - theirs.whole(name)).norm() <= allowed * ours.whole(name).norm(), name
-    assert (base.value_head_order, converted.value_head_order) == ("grouped", "tiled")
 
 
 @pytest.mark.parametrize("sampled", [False, True])

@@ -35,7 +35,7 @@ def quantized(method, **settings):
     [
         ({"model_type": "llama"}, "model_type 'llama' is not supported"),
         ({"hidden_size": None}, "config.json lacks hidden_size"),
-        ({"hidden_size": "256"}, "hidden_size is 256: it must be a whole number"),
+        ({"hidden_size": "256"}, "hidden_size is '256': it must be a whole number"),
         ({"hidden_size": 512}, "model.embed_tokens.weight is [288, 256] in the checkpoint, and should be [288, 512]"),
         ({"num_hidden_layers": 10**6}, "the limit is 4,096"),
         ({"num_experts": 10**9}, "the limit is 65,536"),
