@@ -35,6 +35,13 @@ OWN, REFERENCE, HELD = "taps_follow_from_their_inputs", "reference_is_explained"
 class Inconclusive(BadInput, AssertionError):
     """Nothing failed, but the taps prove too little to pass."""
 
+    def __init__(self, result: GateResult) -> None:
+        super().__init__("\n".join([result.error or "", *_lines(result)]))
+        self.result = result
+
+    def __reduce__(self) -> tuple[type, tuple[GateResult]]:
+        return Inconclusive, (self.result,)
+
 
 def compare(
     taps: PathLike | TapSource,
@@ -59,7 +66,8 @@ def compare(
 ) -> GateResult:
     """Hold each tap to the oracle, given the engine's own earlier taps, and to `refset` if there is one.
 
-    What is left as None is taken from the taps' own declaration. An inconclusive run has an `error`.
+    What is left as None is taken from the taps' own declaration. An inconclusive run has an `error`, and one in
+    which no tap at all could be judged raises `Inconclusive`.
     """
     model = model if isinstance(model, ModelFile) else open_model(Path(model))
     given = DeclaredPrecision(precision, state, kv, accumulation, op_precisions(op_precision))
@@ -91,6 +99,8 @@ def compare(
     unused = [pattern for pattern in waivers if pattern not in {finding.waived_by for finding in result.findings}]
     notices += [f"nothing needed the waiver {listed([repr(pattern) for pattern in unused])}"] * bool(unused)
     _note_what_was_not_judged(result, outcomes[OWN], run, model, allow_unjudged)
+    if result.error and not outcomes[OWN].compared:
+        raise Inconclusive(result)
     if blind_spots and not result.first_failure and outcomes[OWN].compared:
         _note_what_was_proved(result, outcomes[OWN], run, model)
     return result
@@ -103,12 +113,15 @@ def assert_taps(taps: PathLike | TapSource, model: PathLike | ModelFile, **optio
     """
     __tracebackhide__ = True
     result = compare(taps, model, **{"blind_spots": False, **options})
-    lines = [*(line for finding in result.findings for line in finding.lines()), *result.notices]
     if result.first_failure:
-        raise AssertionError("\n".join(lines))
+        raise AssertionError("\n".join(_lines(result)))
     if result.error:
-        raise Inconclusive("\n".join([result.error, *lines]))
+        raise Inconclusive(result)
     return result
+
+
+def _lines(result: GateResult) -> list[str]:
+    return [*(line for finding in result.findings for line in finding.lines()), *result.notices]
 
 
 def oracle_device(wanted: str, notice: Callable[[str], None]) -> Device:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tapgate.gates import pins
 from tapgate.gates.judge.checks import OracleCheck
 from tapgate.gates.judge.diagnose.messages import listed, percent
 from tapgate.gates.judge.diagnose.signatures import FAULTS, KNOWN_FAULTS
@@ -12,7 +13,7 @@ from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
 from tapgate.gates.judge.outcome import Judgement, count
 from tapgate.gates.judge.pooled.probes import SAMPLE_ROWS, has_gain
 from tapgate.gates.judge.runs import Run
-from tapgate.gates.oracle.graph.nodes import Key, Kind
+from tapgate.gates.oracle.graph.nodes import Key, Kind, Role
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
@@ -20,6 +21,8 @@ from tapgate.model.spec import Spec
 LONG_PROMPT = 1024  # positions at which RoPE frequencies that were rounded to bf16 leave a bf16 band
 TERMS_OF_A_LAYER = 2  # a mixer and an FFN
 SHARP_ENOUGH = 0.01  # no tap is suggested for an op whose gain is known this well
+
+_MEASURED_IF_TAPPED = (Kind.CONV, Kind.L2_NORM, Kind.DELTA_RULE, Kind.ROPE)
 
 
 def gaps(outcome: Judgement, run: Run, spec: Spec) -> list[str]:
@@ -34,20 +37,32 @@ def gaps(outcome: Judgement, run: Run, spec: Spec) -> list[str]:
             reasons.append("nothing was checked: no step that is judged has a tap that the model's graph has")
     if never:
         reasons.append(f"the inputs of {listed(never)} are neither tapped nor computable")
-    if outcome.blunt:
+    if far := [name for name, crosses_layers in outcome.blunt.items() if crosses_layers]:
         reasons.append(
-            f"{listed(outcome.blunt)} could not have shown a gross fault, for want of earlier taps: with "
-            f"{run.precision}, the band grows with each untapped op. Tap l_out of each layer, and ffn_moe_topk"
+            f"{listed(far)} could not have shown a gross fault, for want of earlier taps: with {run.precision}, "
+            "the band grows with each untapped op. Tap l_out of each layer, and ffn_moe_topk"
+        )
+    if near := [name for name in outcome.blunt if name not in far]:
+        reasons.append(
+            f"{listed(near)} could not have shown a gross fault: with {run.precision}, rounding alone could hide it. "
+            f"Record {SAMPLE_ROWS} rows of varied text, and tap the op's inputs"
         )
     return reasons
 
 
-def blunt_taps(check: OracleCheck) -> list[str]:
-    """Those whose band would hide a gross fault: half of the tap or, across layers, a whole mixer or FFN lost."""
+def blunt_taps(check: OracleCheck) -> dict[str, bool]:
+    """The taps that could hide a gross fault, and whether each is computed across layers.
+
+    A gross fault is half of the tap or, across layers, a whole mixer or FFN lost.
+    """
     last = {name: (name, chunk) for name, chunk in check.scores}
-    totals = {name: check.totals[name] for name in check.plan.nodes if name in check.totals}
-    passed = {name: score for name, score in totals.items() if not check.fails(name)}
-    return [name for name, s in passed.items() if not s.conclusive_rows or _smallest_term(check, last[name]) < s.reach]
+    gains, blunt = gains_shown(check), {}
+    for name in check.plan.nodes:
+        if name in check.totals and not check.fails(name):
+            score, term = check.totals[name], _smallest_term(check, last[name])
+            if term < score.reach or not (score.conclusive_rows or gains.get(name, math.inf) < pins.GROSS_FAULT):
+                blunt[name] = term < math.inf
+    return blunt
 
 
 def _smallest_term(check: OracleCheck, key: Key) -> float:
@@ -99,7 +114,8 @@ class Sensitivity:
 def sensitivity(outcome: Judgement, spec: Spec) -> list[Sensitivity]:
     names = defaultdict(list)
     for node, stage in nodes_by_name(spec).values():
-        if has_gain(node) and stage.graph == "trunk":
+        is_tapped_op = node.name in outcome.scores and node.kind is not Kind.COPY and node.role is not Role.CHOICE
+        if stage.graph == "trunk" and (has_gain(node) or is_tapped_op):
             names[node.kind, node.op].append(node.name)
     return [
         Sensitivity(
@@ -113,13 +129,15 @@ def sensitivity(outcome: Judgement, spec: Spec) -> list[Sensitivity]:
 
 
 def sensitivity_lines(ops: list[Sensitivity]) -> Iterator[str]:
-    yield "the smallest gain error that would have failed, in an op of every layer:"
+    yield "the smallest gain error that would have failed, if an op had it in every layer:"
     for kind in dict.fromkeys(op.kind for op in ops):
         own = sorted((op for op in ops if op.kind == kind), key=lambda op: op.gain)
         seen, unseen = [op for op in own if op.gain < 1], [op.op for op in own if op.gain >= 1]
         ends = dict.fromkeys(f"{percent(op.gain)} in {op.op}" for op in seen[:1] + seen[-1:])
         parts = [" to ".join(ends), f"not even 100% in {listed(unseen, 3)}" * bool(unseen)]
         yield f"  {kind}: {'; '.join(filter(None, parts))}"
+    if unmeasured := [str(kind) for kind in _MEASURED_IF_TAPPED if kind not in {op.kind for op in ops}]:
+        yield f"  {', '.join(unmeasured)}: measured only at their own taps"
 
 
 def blind_spot_lines(blind: list[str], run: Run) -> Iterator[str]:

@@ -40,6 +40,10 @@ class Plan:
     def judgeable(self) -> list[Key]:
         return [key for key in self.inputs if key not in self._history and self.taps.has(*key)]
 
+    def is_history(self, key: Key) -> bool:
+        """Whether these rows are computed only because later ones need them."""
+        return key in self._history
+
     def unordered(self, name: str, chunk: RowChunk) -> bool:
         """Whether this is a tap of each expert, where the choice of experts has no tap."""
         return (name, chunk) in self._unordered

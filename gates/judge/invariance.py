@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.judge.align import row_identities
-from tapgate.gates.judge.diagnose.findings import waives
 from tapgate.gates.judge.diagnose.messages import figure
+from tapgate.gates.judge.diagnose.waivers import waiver_of
 from tapgate.gates.judge.outcome import count
 from tapgate.gates.judge.runs import Run
 from tapgate.gates.oracle.graph.nodes import Node, Role
@@ -59,7 +59,7 @@ def _differs(
     size = float((value - first[2]).norm() / first[2].norm())
     message = f"{tap} step {step} row {row}: it differs by {figure(size)} from step {first[0]} row {first[1]}"
     message += ", which has the same token and history"
-    waiver = next((pattern for pattern in run.waivers if waives(pattern, tap, ())), None)
+    waiver = waiver_of(run.waivers, tap)
     finding = Finding(message, tap, "same bits", size, tuple(layers), (), (_ADVICE,), waiver)
     failure = None if waiver else Failure(message, tap, step, row, size, 0.0)
     return Clause.judged(CLAUSE, 1, f"the same bits in every tap before {tap}", failure, [finding])

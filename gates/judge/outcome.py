@@ -75,7 +75,7 @@ class Judgement:
     measures: dict[str, list[Measure]] = field(default_factory=dict)  # each tap's pooled tests
     tied: dict[str, tuple[int, int]] = field(default_factory=dict)  # for each choice: near-ties, and rows compared
     unjudged: list[str] = field(default_factory=list)  # taps that were not judged at some step, for want of inputs
-    blunt: list[str] = field(default_factory=list)  # taps that could not have shown a gross fault
+    blunt: dict[str, bool] = field(default_factory=dict)  # from `coverage.blunt_taps`
     findings: list[Finding] = field(default_factory=list)
     failure: Failure | None = None  # the first that is not waived
     suspects: list[str] = field(default_factory=list)  # untapped ops that the failing tap spans, in graph order

@@ -1,36 +1,26 @@
 """From failing taps to independent faults: taps that fail for one reason make one finding."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 
 from tapgate.gates.judge.checks import Check
-from tapgate.gates.judge.diagnose import messages, noise, slips
+from tapgate.gates.judge.diagnose import messages, noise, slips, widespread
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
+from tapgate.gates.judge.diagnose.messages import Span
 from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
+from tapgate.gates.judge.diagnose.symptoms import Symptom, find_symptoms, main_fit
+from tapgate.gates.judge.diagnose.waivers import waiver_of
 from tapgate.gates.judge.outcome import Judgement
-from tapgate.gates.judge.pooled.statistics import Measure
 from tapgate.gates.oracle.graph.nodes import Key, Node, Role, Stage
 from tapgate.gates.verdict import Failure, Finding
 
 MOST_EXPLAINED = 8  # findings whose cause is looked for: each costs a few more runs of the oracle
 
-
-@dataclass(frozen=True)
-class Symptom:
-    """How one tap first fails."""
-
-    tap: str
-    step: int
-    key: Key | None = None  # the rows to judge again; none for a tap that is missing
-    problem: str = ""  # why it could not be read
-    measure: Measure | None = None  # the pooled test, where no row leaves its band
-
-    @property
-    def test(self) -> str:
-        return "format" if self.problem else self.measure.test if self.measure else "row band"
+# Tried in this order, after the known faults.
+_OTHER_CAUSES = (slips.slip, widespread.truncation, noise.coarser_precision, widespread.wrong_weights)
 
 
 @dataclass
@@ -47,8 +37,8 @@ class Diagnosis:
     def __init__(self, check: Check, nodes: Mapping[str, tuple[Node, Stage]], hypotheses: Hypotheses | None) -> None:
         self._check, self._nodes, self._hypotheses = check, nodes, hypotheses
         self._order = {name: index for index, name in enumerate(nodes)}
-        self._symptoms = {symptom.tap: symptom for symptom in sorted(self._find_symptoms(), key=self._rank)}
-        self._spans: dict[Key, tuple[list[str], list[Key]]] = {}
+        self._symptoms = {symptom.tap: symptom for symptom in sorted(find_symptoms(check), key=self._rank)}
+        self._spans: dict[Key, Span] = {}
 
     def report(self, outcome: Judgement, waived_stages: dict[str, str]) -> None:
         """Give the outcome its findings and its first failure. `waived_stages` is shared by a run's comparisons."""
@@ -59,7 +49,7 @@ class Diagnosis:
             outcome.findings.append(self._finding(first, group, failure, waiver))
             if waiver is None and outcome.failure is None:
                 outcome.failure, outcome.fits = failure, list(group.explanation.flags)
-                outcome.suspects = self._span(first)[0]
+                outcome.suspects = self._span(first).suspects
             elif waiver is not None and self._hypotheses:
                 waived_stages |= {self._stage(symptom).title: waiver for symptom in group.taps}
 
@@ -69,46 +59,19 @@ class Diagnosis:
     def _stage(self, symptom: Symptom) -> Stage:
         return self._nodes[symptom.tap][1]
 
-    def _find_symptoms(self) -> list[Symptom]:
-        check = self._check
-        keys: dict[str, list[Key]] = defaultdict(list)
-        for key in sorted(check.scores, key=lambda key: key[1].index):
-            keys[key[0]].append(key)
-        found = {}
-        for name in filter(check.fails, keys):
-            key = next((key for key in keys[name] if check.scores[key].ratio > 1), None)
-            measure = None if key else _telling(check.pooled[name].failed)
-            key = key or next(key for key in keys[name] if measure and key[1].step == measure.step)
-            found[name] = Symptom(name, check.scores[key].step, key, measure=measure)
-        for step, name, problem in sorted(self._problems(), reverse=True):
-            if name not in found or step <= found[name].step:
-                key = next((key for key in keys.get(name, ()) if key[1].step == step), None)
-                found[name] = Symptom(name, step, key, problem)
-        return list(found.values())
+    def _span(self, symptom: Symptom) -> Span:
+        return self._span_of(symptom.key) if symptom.key else Span([], [], False)
 
-    def _problems(self) -> Iterator[tuple[int, str, str]]:
-        run = self._check.run
-        problems = {}
-        for evaluator in reversed(self._check.evaluators):
-            whose = "" if evaluator.run is run else "in the reference, "
-            problems |= {at: whose + problem for at, problem in evaluator.plan.taps.problems.items()}
-        for step in range(len(run.source.steps)) if run.required else ():
-            missing = set(run.required(step)).difference(run.source.names(step)) if run.required else ()
-            problems |= {(step, name): "the tap is missing" for name in missing}
-        return ((step, name, problem) for (step, name), problem in problems.items())
-
-    def _span(self, symptom: Symptom) -> tuple[list[str], list[Key]]:
-        return self._span_of(symptom.key) if symptom.key else ([], [])
-
-    def _span_of(self, key: Key) -> tuple[list[str], list[Key]]:
+    def _span_of(self, key: Key) -> Span:
         if key not in self._spans:
             self._spans[key] = messages.span(self._check.plan, key)
         return self._spans[key]
 
     def _groups(self) -> list[_Group]:
         remaining, groups = dict(self._symptoms), list[_Group]()
-        for attempt, first in enumerate(iter(lambda: next(iter(remaining.values()), None), None)):
-            explains = attempt < MOST_EXPLAINED
+        attempts = itertools.count()
+        while remaining:
+            first, explains = next(iter(remaining.values())), next(attempts) < MOST_EXPLAINED
             explanation = (self._explain(first, remaining) if explains else None) or Explanation()
             names = explanation.taps if first.tap in explanation.taps else self._alike(first, remaining)
             group = _Group([remaining.pop(name) for name in list(remaining) if name in names], explanation)
@@ -126,7 +89,7 @@ class Diagnosis:
         failing = [name for name, symptom in remaining.items() if symptom.key]
         found = slips.other_convention(self._hypotheses, first.key, failing)
         found = found or self._hypotheses.known_faults(first.key, failing)
-        for explain in (slips.slip, noise.coarser_precision, noise.other_weights) if self._check.run.foreign else ():
+        for explain in _OTHER_CAUSES if self._check.run.foreign else ():
             found = found or explain(self._hypotheses, first.key, failing)
         return found
 
@@ -136,7 +99,7 @@ class Diagnosis:
         firsts = [first.tap]
         if self._hypotheses and first.key:
             own = [(node.name, first.key[1]) for node in self._stage(first).nodes]
-            spans = {key[0]: self._span_of(key)[0] for key in own if key in self._check.scores}
+            spans = {key[0]: self._span_of(key).suspects for key in own if key in self._check.scores}
             for suspect in spans[first.tap]:
                 readers = [name for name, suspects in spans.items() if suspect in suspects]
                 firsts += readers if all(name in remaining for name in readers) else []
@@ -160,7 +123,7 @@ class Diagnosis:
         stages = {self._stage(symptom).title for symptom in group.taps}
         readers = []
         for symptom in list(remaining.values()):
-            reads = any(name in causes for name, _ in self._span(symptom)[1])
+            reads = any(name in causes for name, _ in self._span(symptom).sources)
             carried = not self._hypotheses and self._stage(symptom).title in stages
             if carried or (reads and not symptom.problem and not math.isfinite(self._check.totals[symptom.tap].error)):
                 group.followers.append(remaining.pop(symptom.tap))
@@ -182,8 +145,7 @@ class Diagnosis:
         for symptom in group.taps:
             faults = group.explanation.faults if symptom.tap in group.explanation.taps else ()
             inherited = None if self._hypotheses else waived_stages.get(self._stage(symptom).title)
-            waivers = (pattern for pattern in self._check.run.waivers if waives(pattern, symptom.tap, faults))
-            parts[next(waivers, inherited)].append(symptom)
+            parts[waiver_of(self._check.run.waivers, symptom.tap, faults) or inherited].append(symptom)
         for waiver, taps in parts.items():
             followers = group.followers if waiver is None or None not in parts else []
             yield replace(group, taps=taps, followers=followers), waiver
@@ -203,7 +165,7 @@ class Diagnosis:
             return Failure(f"{name} step {step}: {symptom.problem}", name, step)
         status = "it is the first tap to leave the reference's"
         if self._hypotheses:
-            status = messages.inputs_status(self._span(symptom)[1], self._check.scores, self._symptoms)
+            status = messages.inputs_status(self._span(symptom).sources, self._check.scores, self._symptoms)
         status = "; ".join(filter(None, (status, explanation.hint)))
         matches = tuple(KNOWN_FAULTS[fault].title for fault in explanation.faults)
         if measure := symptom.measure:
@@ -220,7 +182,7 @@ class Diagnosis:
         if explanation.faults and group.taps[0].tap not in explanation.taps:
             advice.append("the match gives these rows, but not all of this tap's error")
         if self._hypotheses and not first.problem and not (explanation.advice or explanation.hint):
-            advice.append(messages.advice(first.tap, self._span(first)[0], self._nodes))
+            advice += self._where_to_look(first, matched=bool(explanation.faults))
         ops = {self._nodes[symptom.tap][0].op: symptom.tap for symptom in reversed([*group.taps, *group.followers])}
         if others := sorted(
             (tap for op, tap in ops.items() if op != self._nodes[first.tap][0].op), key=self._order.__getitem__
@@ -230,18 +192,10 @@ class Diagnosis:
         size = first.measure.size if first.measure else failure.error
         return Finding(failure.message, first.tap, first.test, size, layers, failure.matches, tuple(advice), waiver)
 
-
-def _telling(failed: Sequence[Measure]) -> Measure:
-    """The failed test that says most: one of the whole tap before one of a part, and then the furthest out."""
-    return max(
-        failed,
-        key=lambda measure: (measure.test == "known fault" and measure.size < 1.5, not measure.where, measure.ratio),
-    )
-
-
-def waives(pattern: str, tap: str, faults: Sequence[str]) -> bool:
-    """A glob of a tap, its name without the layer, or a known fault's id or title; or several words of that title."""
-    titles = [KNOWN_FAULTS[fault].title for fault in faults]
-    if " " in pattern.strip() and any(pattern.lower() in title.lower() for title in titles):
-        return True
-    return any(fnmatchcase(name, pattern) for name in (tap, tap.partition("-")[0], *faults, *titles))
+    def _where_to_look(self, symptom: Symptom, matched: bool) -> Iterator[str]:
+        check, span = self._check, self._span(symptom)
+        if not matched and not symptom.measure and (fit := main_fit(check.pooled[symptom.tap])):
+            yield f"most of the error is a {messages.fitted(fit)}"
+        yield messages.advice(symptom.tap, span.suspects, self._nodes)
+        if span.has_history and not matched:
+            yield "or it is in the state or cache that earlier rows left: they have no taps, so record those steps too"

@@ -1,7 +1,7 @@
 """Judging failing taps again under another hypothesis, to find what explains them."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tapgate.gates.judge.checks import Check, OracleCheck
@@ -89,9 +89,7 @@ class Hypotheses:
 
     def _matching(self, key: Key) -> list[Fault]:
         """The forms that bring these rows within their bands, the best first."""
-        spanned = {name for name, _ in self.right.plan.needed_for([key])}
-        candidates = [fault for fault in FAULTS if spanned.intersection(fault.changed_nodes(self.weights.model))]
-        checks = {fault: self._faulty(fault, key.__eq__) for fault in candidates}
+        checks = {fault: self._faulty(fault, key.__eq__) for fault in self._candidates(key)}
         self.runner(list(checks.values()))
         residue = RESIDUE**2 * self.right.scores[key].error_squares
         left = {
@@ -100,6 +98,16 @@ class Hypotheses:
             if key in check.scores and (self._within_bands(check, [key]) or check.scores[key].error_squares < residue)
         }
         return sorted((fault for fault in left if left[fault] <= RIVAL * min(left.values())), key=left.__getitem__)
+
+    def _candidates(self, key: Key) -> Iterator[Fault]:
+        """The forms that could change these rows. An op that only the history runs through has had its own verdict."""
+        plan = self.right.plan
+        spanned = plan.needed_for([key])
+        unjudged = {name for name, chunk in spanned if not plan.is_history((name, chunk))}
+        for fault in FAULTS:
+            changed = unjudged.intersection(fault.changed_nodes(self.weights.model))
+            if any(name in changed and fault.applies(chunk) for name, chunk in spanned):
+                yield fault
 
     def _projecting(self, name: str) -> list[Fault]:
         """The forms of each fault of which the tap's pooled error holds about one."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from tapgate.gates.judge.dependencies import Plan
 from tapgate.gates.judge.outcome import Score, count
@@ -12,10 +13,10 @@ from tapgate.gates.oracle.graph.nodes import Key, Kind, Node, Role, Stage
 _LISTED = 6
 
 
-def listed(names: Sequence[str], limit: int = _LISTED) -> str:
+def listed(names: Sequence[str], limit: int = _LISTED, word: str = "and") -> str:
     if len(names) > limit:
-        return f"{', '.join(names[:limit])} and {len(names) - limit:,} more"
-    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+        return f"{', '.join(names[:limit])} {word} {len(names) - limit:,} more"
+    return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else "".join(names)
 
 
 def figure(x: float) -> str:
@@ -26,8 +27,15 @@ def percent(x: float) -> str:
     return f"{float(f'{100 * x:.2g}'):,.10f}".rstrip("0").rstrip(".") + "%"
 
 
-def span(plan: Plan, key: Key) -> tuple[list[str], list[Key]]:
-    """The untapped ops that this one was computed through, and the taps that they start from, in graph order."""
+class Span(NamedTuple):
+    """What a tap was computed from, in graph order."""
+
+    suspects: list[str]  # the untapped ops, in steps that are judged
+    sources: list[Key]  # the taps that they start from
+    has_history: bool  # it also depends on rows that came without taps
+
+
+def span(plan: Plan, key: Key) -> Span:
     between: set[Key] = set()
     sources: set[Key] = set()
     pending = [key]
@@ -40,10 +48,11 @@ def span(plan: Plan, key: Key) -> tuple[list[str], list[Key]]:
             elif (name, chunk) not in between:
                 between.add((name, chunk))
                 pending.append((name, chunk))
-    names = {name for name, _ in between} - {key[0]}
+    names = {name for name, chunk in between if not plan.is_history((name, chunk))} - {key[0]}
     order = {name: index for index, name in enumerate(plan.nodes)}
     suspects = [name for name, node in plan.nodes.items() if name in names and node.role is not Role.HIDDEN]
-    return suspects, sorted(sources, key=lambda source: (order[source[0]], source[1].index))
+    ordered = sorted(sources, key=lambda source: (order[source[0]], source[1].index))
+    return Span(suspects, ordered, any(map(plan.is_history, between)))
 
 
 def measured(node: Node, score: Score) -> str:
@@ -58,16 +67,19 @@ def measured(node: Node, score: Score) -> str:
     return f"error {figure(score.error)}, band {figure(score.band)}"
 
 
+def fitted(measure: Measure) -> str:
+    """Such as "gain of +0.5% at head 3"."""
+    if measure.test == "known fault":
+        return f"error is {percent(measure.size)} of a known fault's"
+    said = f"{measure.test} of {measure.size:.3g} deviations"
+    if measure.test in ("gain", "share"):
+        said = f"gain of {'+' * (measure.size > 0)}{percent(measure.size)}"
+    return said + f" in {measure.subject}" * bool(measure.subject) + f" at {measure.where}" * bool(measure.where)
+
+
 def pooled(measure: Measure) -> str:
-    """Such as "gain +0.5% in head 3 over 128 rows, limit 0.26%"."""
-    size, limit = f"{measure.size:.3g} deviations", f"{measure.limit:.3g}"
-    if measure.test in ("gain", "share", "known fault"):
-        size, limit = "+" * (measure.size > 0) + percent(measure.size), percent(measure.limit)
-    said = {
-        "share": f"the share of {measure.subject} is off by {size}",
-        "known fault": f"its error holds {size.lstrip('+')} of a known fault's",
-    }.get(measure.test, f"{measure.test} {size}")
-    return f"{said}{f' at {measure.where}' * bool(measure.where)} over {count(measure.rows, 'row')}, limit {limit}"
+    limit = f"{measure.limit:.3g}" if measure.test in ("scaled error", "bias") else percent(measure.limit)
+    return f"{fitted(measure)} over {count(measure.rows, 'row')}, limit {limit}"
 
 
 def inputs_status(sources: Sequence[Key], scores: Mapping[Key, Score], failing: Collection[str]) -> str:

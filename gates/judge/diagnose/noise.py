@@ -1,8 +1,7 @@
-"""Failures that look like noise: the engine rounds more than it declares, or it runs other weights."""
+"""Failures that look like noise: the engine rounds more than it declares."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -28,7 +27,6 @@ _LADDERS = {
 SYSTEMATIC_SHARE = 0.25  # of the squared error: if a gain accounts for more, it is no rounding
 EVERY_ROW = 2.0  # deviations that the median row must err by: rounding spares no row
 LIKE_ROUNDING = (0.1, 1.3)  # the RMS error, in deviations, under a precision that explains it
-WIDESPREAD = 0.75  # of the layers: other weights spoil more than this
 REPEATED = 2.0  # `Pattern.repeats` above this points to the weights
 
 
@@ -92,27 +90,3 @@ def _for_single_ops(check: Check, taps: Collection[str], precision: str) -> tupl
         return ()
     flags = " ".join(f"--op-precision {stem}={precision}" for stem in stems)
     return (f"other ops pass as declared; to keep their bands narrow, declare only these: {flags}",)
-
-
-def other_weights(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanation | None:
-    """Noise that no rounding explains, at taps that read weights, in the embedding or in most layers."""
-    right, model = hypotheses.right, hypotheses.weights.model
-    nodes, first = right.plan.nodes, {name: (name, chunk) for name, chunk in reversed(right.scores)}
-
-    def spoilt(name: str) -> bool:
-        reads_weights = any(nodes[op].weight for op, _ in right.plan.needed_for([first[name]]))
-        return name in failing and reads_weights and looks_like_noise(right, name)
-
-    # A wrong state or cache is noise too, but only in the layers of one mixer.
-    alike = [name for name in right.totals if nodes[name].op == nodes[key[0]].op]
-    mixers = {node.part for node in nodes.values() if node.reach and node.part}
-    spanned = [nodes[name] for name, _ in right.plan.needed_for(first[name] for name in alike)]
-    one_mixer = len(mixers) > 1 and len({node.part for node in spanned if node.reach and node.part}) == 1
-    widespread = len(alike) > 1 and sum(map(spoilt, alike)) > WIDESPREAD * len(alike) and not one_mixer
-    if not spoilt(key[0]) or not (widespread or nodes[key[0]].kind is Kind.EMBEDDING):
-        return None
-    advice = (
-        f"noise that no rounding explains, wherever weights are read: the engine may run other weights than those of "
-        f"{Path(model.path).name}, such as the original checkpoint, or decode them wrongly. Give -m what it loaded"
-    )
-    return Explanation({name for name in right.totals if spoilt(name)}, advice=(advice,))

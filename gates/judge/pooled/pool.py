@@ -5,8 +5,9 @@ Shapes: R rows, G a row's heads or chosen experts (or 1), D the elements of each
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -65,10 +66,18 @@ class Pattern:
 
     deviation: float  # the expected rounding error, relative to the tap
     scaled_error: float  # RMS, in deviations: about 1 or less for an engine that rounds as declared
-    typical_error: float  # the same in the median row
+    row_error: float  # a row's squared error, in variances
+    typical_error: float  # the RMS in the median row
     gain: float
     gain_share: float  # of the squared error, what a gain for each head accounts for
     repeats: float  # how much of it every row shares: about 1 for rounded activations, and more for other weights
+
+
+class Sizes(NamedTuple):
+    """As in a `Fit`, for a test whose limit needs no standard error."""
+
+    size: np.ndarray
+    explained: np.ndarray
 
 
 class Sums:
@@ -139,12 +148,14 @@ class Sums:
         return by_row._replace(noise=np.maximum(by_row.noise, np.fmin(by_channel.noise, at_most)))
 
     def worst(
-        self, test: str, sizes: np.ndarray, limits: np.ndarray | float, where: Callable[[int], str], subject: str = ""
+        self, test: str, found: Fit | Sizes, limits: np.ndarray | float, where: Callable[[int], str], subject: str = ""
     ) -> Measure:
-        limits = np.nan_to_num(np.broadcast_to(limits, sizes.shape), nan=math.inf, posinf=math.inf)
-        at = int((np.abs(sizes) / limits).argmax())
+        """The group that is furthest towards its limit."""
+        limits = np.nan_to_num(np.broadcast_to(limits, found.size.shape), nan=math.inf, posinf=math.inf)
+        at = int((np.abs(found.size) / limits).argmax())
         step, rows = int(self.places[0, 0]), len(self._where)
-        return Measure(test, float(sizes[at]), float(limits[at]), step, rows, where(at), subject)
+        explained = float(found.explained[at]) / rows
+        return Measure(test, float(found.size[at]), float(limits[at]), step, rows, where(at), subject, explained)
 
 
 def places(chunk: RowChunk, rows: int) -> list[tuple[int, int, int]]:
@@ -188,6 +199,7 @@ class Pool:
         return Pattern(
             deviation=math.sqrt(elements / squares.sum()) if elements else math.inf,
             scaled_error=math.sqrt(total / (sums.rows[0].size * sums.head_width)),
+            row_error=total / len(sums.clusters),
             typical_error=math.sqrt(np.median(sums.rows[_ERRORS].mean(1)) / sums.head_width),
             gain=float(products.sum() / squares.sum()) if elements else 0.0,
             gain_share=float((np.square(products) / squares.clip(1e-300)).sum()) / total,
@@ -206,12 +218,11 @@ class Pool:
         heads, width, distinct = errors.shape[1], errors.shape[1] * sums.head_width, sums.distinct_rows
 
         def tested(means: np.ndarray, elements: float, where: Callable[[int], str]) -> Measure:
-            return sums.worst("scaled error", np.sqrt(means), scaled_error_limit(elements), where)
+            return sums.worst("scaled error", Sizes(np.sqrt(means), 0 * means), scaled_error_limit(elements), where)
 
         yield tested(errors.mean()[None], width * distinct, _whole)
         by_row = tested(errors.mean(1), width, lambda row: f"position {sums.places[1, row]:,}")
-        step = int(sums.places[0, errors.mean(1).argmax()])
-        yield Measure(by_row.test, by_row.size, by_row.limit, step, 1, by_row.where)
+        yield replace(by_row, step=int(sums.places[0, errors.mean(1).argmax()]), rows=1)
         if heads > 1 and self._node.role is not Role.PER_EXPERT:
             yield tested(errors.mean(0), sums.head_width * distinct, "head {}".format)
         if not self._node.state:
@@ -224,15 +235,15 @@ class Pool:
     def _fits(self) -> Iterator[Measure]:
         sums = self._sums
         whole = sums.fit_whole(_PRODUCTS, _SQUARES)
-        yield sums.worst("gain", whole.size, WHOLE.limit(whole), _whole)
+        yield sums.worst("gain", whole, WHOLE.limit(whole), _whole)
         if math.prod(self._node.shape) >= pins.NARROW_BELOW:
             counts = (sums.rows[_SQUARES] > 0) * float(sums.head_width)
             for index, (groups, where) in enumerate(self._groupings()):
                 bias = sums.fit(sums.rows[_MEANS], counts, groups)
-                yield sums.worst("bias", bias.size, PART.linear_limit(bias, whole.deviation), where)
+                yield sums.worst("bias", bias, PART.linear_limit(bias, whole.deviation), where)
                 if index:
                     gain = sums.fit(sums.rows[_PRODUCTS], sums.rows[_SQUARES], groups)
-                    yield sums.worst("gain", gain.size, PART.limit(gain), where)
+                    yield sums.worst("gain", gain, PART.limit(gain), where)
         if not self._node.state:
             yield from self._by_channel()
 
@@ -252,8 +263,8 @@ class Pool:
         sigmas = pins.SIGMAS + sums.terms.quantile / math.sqrt(sums.distinct_rows)
         with np.errstate(all="ignore"):
             gains, limits = np.nan_to_num(products / squares), sigmas * np.sqrt(rows / squares)
-        yield sums.worst("gain", gains, limits, "channel {}".format)
-        yield sums.worst("bias", means / rows, sigmas, "channel {}".format)
+        yield sums.worst("gain", Sizes(gains, gains * products), limits, "channel {}".format)
+        yield sums.worst("bias", Sizes(means / rows, np.square(means) / rows), sigmas, "channel {}".format)
 
 
 class Projection:
@@ -269,13 +280,13 @@ class Projection:
 
     def share(self, op: str, allowance: Allowance) -> Measure:
         fitted = self._sums.fit_whole(0, 1)
-        return self._sums.worst("share", fitted.size, allowance.limit(fitted), _whole, op)
+        return self._sums.worst("share", fitted, allowance.limit(fitted), _whole, op)
 
     def known_fault(self, fault: str, unit: float) -> Measure:
         """The fit is 0 without the fault and 1 with it. `unit` is the tap's deviation, relative to itself."""
         fitted = self._sums.fit_whole(0, 1)
         limit = np.maximum(WHOLE.linear_limit(fitted, np.array(unit)), pins.KNOWN_FAULT_SHARE)
-        return self._sums.worst("known fault", fitted.size, limit, _whole, fault)
+        return self._sums.worst("known fault", fitted, limit, _whole, fault)
 
 
 class ExpertShares:
@@ -297,4 +308,4 @@ class ExpertShares:
             (ranks, lambda rank: f"each row's choice {rank + 1}"),
         ):
             fitted = sums.fit(sums.rows[0], sums.rows[1], groups)
-            yield sums.worst("share", fitted.size, NARROW.limit(fitted), where, op)
+            yield sums.worst("share", fitted, NARROW.limit(fitted), where, op)

@@ -140,7 +140,7 @@ class Probes:
             if self._plan.nodes[key[0]].role is Role.BLOCKS and not (probe.fault and probe.fault.selects):
                 continue
             inputs = self._plan.inputs[key]
-            if node := probe.nodes.get(key[0]):
+            if (node := probe.nodes.get(key[0])) and (not probe.fault or probe.fault.applies(key[1])):
                 found = [self._plan.resolve(needed, node) for needed in node.needs(key[1])]
                 if all(found):
                     probe.inputs[key] = list(filter(None, found))
@@ -226,8 +226,8 @@ def _is_sparse(chunk: RowChunk, spec: Spec) -> bool:
 
 
 def _situation(chunk: RowChunk) -> tuple:
-    """What decides whether a fault in the state or the draft's feed can show in a chunk."""
-    own = (chunk.graph, chunk.rows == 1, chunk.offset == 0, chunk.chained, chunk.replaces is None)
+    """What decides whether a fault in the state, the draft's feed or the head can show in a chunk."""
+    own = (chunk.graph, chunk.rows == 1, chunk.offset == 0, chunk.last, chunk.chained, chunk.replaces is None)
     if not chunk.earlier or chunk.offset:
         return own
     kept = chunk.earlier[-1]

@@ -33,6 +33,7 @@ class Fit(NamedTuple):
     size: np.ndarray
     noise: np.ndarray  # how far chance can move the size; infinite with too few clusters
     deviation: np.ndarray  # the size at which the direction is as large as the rounding error
+    explained: np.ndarray  # the squared error, in variances, that the fit accounts for
     clusters: np.ndarray  # the effective number: a few heavy ones count as few
     least: float = 0.0  # deviations of fixed error that these rows may have, whatever the allowance
 
@@ -45,7 +46,8 @@ def fit(products: np.ndarray, squares: np.ndarray, elements: np.ndarray | float,
         clusters = 1 / np.square(shares).sum(0)
         error = np.sqrt(np.square(products / total - size * shares).sum(0) * clusters / (clusters - 1))
         noise = np.where(clusters >= pins.POOLED_LEAST_CLUSTERS, _student(quantile, clusters - 1) * error, np.inf)
-        return Fit(np.nan_to_num(size), noise, np.where(total > 0, np.sqrt(elements / total), np.inf), clusters)
+        size, deviation = np.nan_to_num(size), np.where(total > 0, np.sqrt(elements / total), np.inf)
+        return Fit(size, noise, deviation, np.square(size) * total, clusters)
 
 
 def _student(quantile: float, freedom: np.ndarray) -> np.ndarray:
@@ -64,9 +66,8 @@ class Allowance:
     def limit(self, fitted: Fit) -> np.ndarray:
         """A fit must pass the fixed error significantly, and by a factor. Noise in d adds a deviation squared."""
         deviation = fitted.deviation
-        fixed = np.clip(self.relative, max(self.least, fitted.least) * deviation, self.most * deviation) + np.square(
-            deviation
-        )
+        fixed = np.clip(self.relative, max(self.least, fitted.least) * deviation, self.most * deviation)
+        fixed = fixed + np.square(deviation)
         return np.maximum(pins.POOLED_MARGIN * fixed, fixed + fitted.noise)
 
     def linear_limit(self, fitted: Fit, unit: np.ndarray) -> np.ndarray:
@@ -97,6 +98,7 @@ class Measure:
     rows: int
     where: str = ""  # such as "head 3"; empty for the whole tap
     subject: str = ""  # the op whose share it is, or the known fault's id
+    explained: float = 0.0  # of a row's squared error, in variances. It only picks the test that a finding names
 
     @property
     def ratio(self) -> float:

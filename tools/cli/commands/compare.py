@@ -82,11 +82,14 @@ def command(
 
     With --llama or --engine in place of TAPS, that engine is run and recorded first.
     """
-    from tapgate.gates.compare import compare, oracle_device
+    from tapgate.gates.compare import Inconclusive, compare, oracle_device
 
     chosen = oracle_device(device, notice)
     with gpu_lock(chosen, GPU_WAIT, notice), taps_to_judge(taps, flags, model, device) as taps:
-        result = compare(taps, model, refset=refset, device=chosen.name, progress=_progress(), **declared)
+        try:
+            result = compare(taps, model, refset=refset, device=chosen.name, progress=_progress(), **declared)
+        except Inconclusive as nothing_judged:
+            result = nothing_judged.result
     made_of = provenance(model, refset) | {"taps": taps.resolve().name}
     report = Report(chosen, [result], made_of)
     output.finish(report)

@@ -10,6 +10,7 @@ from tapgate.gates.judge.diagnose.signatures.known import KNOWN_FAULTS
 from tapgate.gates.oracle import taps
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.nodes import Context, Node, Op, Stage
+from tapgate.gates.oracle.graph.timeline import RowChunk
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
 
@@ -30,6 +31,7 @@ class Fault:
     change: Change
     graph: str | None = None  # only the trunk's ops, or only the draft's
     possible: Callable[[Spec], bool] = lambda spec: True
+    applies: Callable[[RowChunk], bool] = lambda chunk: True  # false where it is sure to change nothing
     shows_at: str | None = None  # the op to name if it fails too, though an earlier one fails first
     rounds: bool = False  # it only rounds, as a right engine of a coarser precision also does
     selects: bool = False  # it changes which keys are attended to, as a right engine on a tie also does

@@ -51,8 +51,13 @@ def _inherited(chunk: RowChunk) -> Rows | None:
     return committed(chunk) or chunk.replaces
 
 
+def _differs(before: Before) -> Callable[[RowChunk], bool]:
+    return lambda chunk: before(chunk) != committed(chunk)
+
+
 def _forms(fault: str, before: Before, *forms: tuple[str, ...]) -> list[Fault]:
-    return [Fault(fault, ops, rewired(lambda spec: {"before": before})) for ops in forms]
+    change = rewired(lambda spec: {"before": before})
+    return [Fault(fault, ops, change, applies=_differs(before)) for ops in forms]
 
 
 FAULTS = (
@@ -61,6 +66,11 @@ FAULTS = (
     *_forms("plain_pass_reads_first_snapshot", _first_snapshot, _STATE, _BOTH),
     *_forms("verified_state_never_committed", _before_verified_pass, _STATE, _BOTH),
     *_forms(_NO_CARRY, _afresh_for_a_chunk, _BOTH),
-    Fault(_NO_CARRY, ("conv_output_raw", "delta_rule"), instead(_from_zeros_for_a_chunk)),
+    Fault(
+        _NO_CARRY,
+        ("conv_output_raw", "delta_rule"),
+        instead(_from_zeros_for_a_chunk),
+        applies=_differs(_afresh_for_a_chunk),
+    ),
     *_forms("reused_slot_inherits_state", _inherited, _STATE, _BOTH),
 )

@@ -1,0 +1,95 @@
+"""Every independent fault in one run, waivers, and batch invariance."""
+
+import json
+import math
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from click.testing import CliRunner
+from emulated_engine import ALL, BF16, F32, MODULES, compared, only_finding, run_engine, said, text, times
+from oracle_support import embedded, step
+from safetensors.torch import save_file
+
+from tapgate.gates import assert_taps
+from tapgate.gates.judge.diagnose.signatures import FAULTS
+from tapgate.tools.cli import main
+
+[CLAMP] = (fault for fault in FAULTS if fault.id == "l2_norm_clamps")
+
+
+@pytest.fixture(scope="module")
+def three_faults():
+    edits = {"z": times(1.01), "Vcur-3": torch.neg}
+    return run_engine(F32, ALL, edits, rows=5, graph=CLAMP.inject(embedded())[0])
+
+
+def command(taps, folder, *flags):
+    save_file({"tokens": torch.tensor(taps.steps[0].tokens), **taps.taps[0]}, folder / "t.safetensors")
+    arguments = ["compare", folder / "t.safetensors", "--precision", "f32", "--device", "cpu", *flags]
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def test_every_independent_fault_is_in_every_report(three_faults, tmp_path):
+    files = ("--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html")
+    result = command(three_faults, tmp_path, "--json", "--waive", "Vcur-*", *files)
+    findings = json.loads(result.stdout)["findings"]
+    assert result.exit_code == 1
+    assert [(f["tap"], f["layers"], f["matches"], f["waived_by"]) for f in findings] == [
+        ("z-0", [0, 1, 2], [], None),
+        ("q_conv_predelta-0", [0, 1, 2], [CLAMP.title], None),
+        ("Vcur-3", [3], [], "Vcur-*"),
+    ]
+    assert (findings[0]["size"], findings[2]["size"]) == pytest.approx((0.01, 2), rel=1e-3)
+    junit = ElementTree.parse(tmp_path / "r.xml").find(".//failure").text
+    for form in (result.stderr, junit, (tmp_path / "r.html").read_text()):
+        assert all(finding["message"] in form for finding in findings) and CLAMP.title in form
+
+
+def test_waived_faults_pass_and_stay_visible(three_faults, tmp_path):
+    waivers = [f"--waive={pattern}" for pattern in ("z", "l2_norm_clamps", "Vcur-3", "gate")]
+    result = command(three_faults, tmp_path, "--no-blind-spots", *waivers)
+    assert result.exit_code == 0 and result.stdout.count("WAIVED") == 3 and "3 waived" in result.stdout
+    assert "nothing needed the waiver 'gate'" in result.stdout
+
+
+def test_a_waiver_of_one_layer_leaves_the_others_failing(three_faults):
+    with pytest.raises(AssertionError, match=r"FAIL z-1(.|\n)*WAIVED z-0"):
+        assert_taps(three_faults, embedded(), waive=["z-0", "L2 norm clamps", "Vcur"])
+
+
+def test_a_waived_known_fault_does_not_cover_another_at_its_tap():
+    edits = {"q_conv_predelta-1": times(1.001)}
+    taps = run_engine(F32, ALL, edits, rows=5, layers=(0, 1), graph=CLAMP.inject(embedded())[0])
+    assert compared(taps, waive=CLAMP.id).first_failure.tap == "q_conv_predelta-1"
+
+
+def test_nan_that_spreads_is_one_finding():
+    finding = only_finding(run_engine(BF16, MODULES, {"linear_attn_out-1": times(math.nan)}, rows=5))
+    assert finding.tap == "linear_attn_out-1" and "it also fails" in said(finding)
+
+
+@pytest.fixture
+def both_ways():
+    """The same rows as one verify step in slot 0, and as single steps in slot 1, with the same bits."""
+    singly = [step("trunk", 0, text(4), slot=1), *(step("trunk", at, text(1, at), slot=1) for at in (4, 5))]
+    taps = run_engine(
+        BF16, MODULES, steps=[step("trunk", 0, text(4)), step("trunk", 4, text(2, 4)), *singly], layers=(3,)
+    )
+    for index, (source, rows) in enumerate([(0, slice(None)), (1, slice(0, 1)), (1, slice(1, 2))], 2):
+        taps.taps[index] = {name: tap[rows].clone() for name, tap in taps.taps[source].items()}
+    return taps
+
+
+def test_rows_with_the_same_history_must_have_the_same_bits(both_ways):
+    assert compared(both_ways, batch_invariant=True).passed
+    for name in ("attn_output-3", "l_out-3"):
+        both_ways.taps[4][name][0, 0] *= 1 + 2**-8
+    assert compared(both_ways).passed
+    finding = only_finding(both_ways, batch_invariant=True)
+    assert (finding.tap, finding.test) == ("attn_output-3", "same bits") and "from step 1 row 1" in finding.message
+
+
+def test_batch_invariance_with_no_repeated_row_is_inconclusive():
+    result = compared(run_engine(BF16, ["attn_norm-0"], rows=4), batch_invariant=True)
+    assert not result.passed and "no tapped row is computed twice" in result.error
