@@ -131,7 +131,7 @@ ANGLE_UNITS = 1.0
 ABSORBED_SHARE = 0.5
 
 # PIN(2026-12-29): the largest value of a block in a head that was rotated for a quantized cache, in units of its RMS.
-ROTATED_PEAK = 2.0
+ROTATED_PEAK = 2.4
 
 # PIN(2026-12-25): variance that each term adds to an f32 sum, in squared units of the products' norm and of the result.
 # One serial loop, the worst order in use, adds about 1/11 of the first and 1/16 of the second.
@@ -146,6 +146,10 @@ HALF_SUM_GROWTH = 1 / 64
 # PIN(2026-12-25): deviation of attention that is summed in f16 a row at a time, as a share of its worst case. It
 # doubles as terms are lost. llama.cpp's flash attention on a CPU reaches 0.28 of the worst case, up to 4,000 rows.
 HALF_SUM_BIAS = 0.1
+
+# PIN(2026-12-29): however long the prompt, attention's sum deviates by at most this share of a head, unless f16
+# accumulation is declared. Half of one head lost is then 14 deviations, which fails the scaled error of one row.
+LONG_SUM_DEVIATION = 0.05
 
 # PIN(2026-12-25): bias that each term adds to a tensor core's f32 sum, in units: it truncates once in 16 terms.
 TRUNCATION_GROWTH = 1 / 16

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tapgate.gates import pins
 from tapgate.gates.oracle import ops
-from tapgate.gates.oracle.error.estimate import Estimate, concat, softmax_spread, spread
+from tapgate.gates.oracle.error.estimate import Estimate, concat, softmax_deviation, spread
 from tapgate.gates.oracle.error.matmul import weighted
 from tapgate.gates.oracle.error.precision import (
     F16,
@@ -16,7 +16,6 @@ from tapgate.gates.oracle.error.precision import (
     STEPS,
     Precision,
     absorbed,
-    block_rounding,
     one_rounding,
     rounding,
     underflow,
@@ -27,6 +26,7 @@ from tapgate.gates.oracle.weights import upload
 
 SCORES_AT_ONCE = {"cuda": 1 << 22, "cpu": 1 << 18}  # few launches, or few cache misses
 LEAST_ROWS = 16
+GROUP = 64  # channels that may share a scale in a quantized cache: MLX's default, and two of ggml's blocks
 
 
 def attention(
@@ -78,10 +78,12 @@ def _query(q: Estimate, precision: Precision) -> Estimate:
 
 
 def _in_blocks(x: Tensor, steps: int) -> Tensor:
-    """llama.cpp may rotate a head first, which spreads the error evenly over its channels."""
-    blocks = block_rounding(x, 32, steps)
-    rotated = (pins.ROTATED_PEAK / steps) ** 2 / 12 * x.square().mean(-1, keepdim=True)
-    return blocks + blocks.mean(-1, keepdim=True) + rotated
+    """ggml's blocks or MLX's groups. llama.cpp may rotate a head first, which spreads the error over its channels."""
+    size = x.shape[-1]
+    peaks = torch.nn.functional.pad(x, (0, -size % GROUP)).unflatten(-1, (-1, GROUP)).abs().amax(-1)
+    rotated = pins.ROTATED_PEAK**2 * x.square().mean(-1, keepdim=True)
+    codes = peaks.square().maximum(rotated).repeat_interleave(GROUP, -1)[..., :size] / steps**2 / 12
+    return codes + rounding(x.square(), torch.float16)
 
 
 def cached(x: Estimate, precision: Precision) -> Estimate:
@@ -111,16 +113,17 @@ def _attend(
     log = ops.hide_future(scores.value, selection and selection.visible).log_softmax(-1)
     p = log.exp()
     o = p @ v.value
-    same_token = _by_token(p, kinds)
     v_squares, o_squares = v.value.square(), o.square()
 
     # A score's error moves the output along v - o.
     of_scores = scores.variance + (F32 * (pins.FUNCTION_UNITS - log.clamp(min=-100))).square()
-    of_p = softmax_spread(log, of_scores) * same_token
-    moved = spread(of_p, v.value, o) + (selection.swaps(scores.value, v.value, o) if selection else 0)
+    of_p = softmax_deviation(log, of_scores)
+    moved = spread(of_p * _by_token(of_p, kinds), v.value, o) + (
+        selection.swaps(scores.value, v.value, o) if selection else 0
+    )
 
     # What the values have in common, as a channel that hardly changes, may be wrong in all of them alike.
-    weights = p * same_token
+    weights = p * _by_token(p, kinds)
     relative = (v.variance.sum(-1, keepdim=True) / v_squares.sum(-1, keepdim=True).clamp(min=1e-300)).clamp(max=1)
     common = (p @ relative.sqrt()).square() * (1 - weights.sum(-1, keepdim=True)).clamp(min=0)
 
@@ -140,19 +143,22 @@ def _scores(q: Estimate, k: Estimate, scale: float, precision: Precision) -> Est
 
 
 def _by_token(p: Tensor, kinds: Tensor) -> Tensor:
-    """For each of the T rows, the weight of all the rows that have its token."""
+    """For each of the T rows, the sum of p over all the rows that have its token."""
     return torch.zeros_like(p).index_add_(-1, kinds, p).index_select(-1, kinds)
 
 
 def _summed(p: Tensor, v: Tensor, o: Tensor, precision: Precision) -> Tensor:
     """The variance of forming o = p @ v."""
     operands = FLOATS["fp8"] if precision.kv == "fp8" else precision.attention_operands
-    summed = precision.accumulating(len(v), ggml=pins.SUM_GROWTH) + one_rounding(operands)
-    floor = underflow(precision.attention_operands) ** 2
-    variance = (p.square() * summed + floor * (p > 0)) @ v.square() + o.square() * (summed + absorbed(p))
-    if precision.half_sum_growth(ggml=pins.SUM_GROWTH) == pins.SUM_GROWTH:
+    squares = p.square() @ v.square() + o.square()
+    floor = underflow(precision.attention_operands) ** 2 * ((p > 0).double() @ v.square() + pins.SUM_GROWTH * len(v))
+    summed = squares * precision.accumulating(len(v), ggml=pins.SUM_GROWTH)
+    if precision.sums_attention_in_f16:
         # Added one at a time to an f16 sum, small terms are cut short or lost, and that is a bias.
         roundoff = F16 * p.cumsum(-1)
         lost = p.where(p < roundoff, 0).sum(-1, keepdim=True)
-        variance += (pins.HALF_SUM_BIAS * (1 + lost) * (p.minimum(roundoff) @ v)).square()
-    return variance + floor * pins.SUM_GROWTH * len(v)
+        summed += (pins.HALF_SUM_BIAS * (1 + lost) * (p.minimum(roundoff) @ v)).square()
+    if precision.accumulation != "f16":  # only a declaration lets a long sum's band grow without limit
+        most = pins.LONG_SUM_DEVIATION**2 * squares.sum(-1, keepdim=True)
+        summed *= (most / summed.sum(-1, keepdim=True).clamp(min=1e-300)).clamp(max=1)
+    return summed + squares * one_rounding(operands) + o.square() * absorbed(p) + floor

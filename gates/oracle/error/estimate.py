@@ -132,14 +132,13 @@ def softmax(x: Estimate, precision: Precision) -> Estimate:
     p = log.exp()
     scores = x.variance + (F32 * (pins.FUNCTION_UNITS - log)).square()
     own = precision.result(p.square()) + p.square() * (summing(p.shape[-1]) + absorbed(p))
-    return Estimate(p, p * softmax_spread(log, scores) + own)
+    return Estimate(p, softmax_deviation(log, scores).square() + own)
 
 
-def softmax_spread(log: Tensor, scores: Tensor) -> Tensor:
-    """Variance of each probability divided by that probability, from its log and the variance of the scores."""
+def softmax_deviation(log: Tensor, scores: Tensor) -> Tensor:
+    """The deviation of each probability, from its log and the variance of the scores."""
     reach = pins.SECANT_SIGMAS * (scores + ((2 * log).exp() * scores).sum(-1, keepdim=True)).sqrt()
-    change = ((log + reach).clamp(max=0).exp() - (log - reach).exp()) / (2 * pins.SECANT_SIGMAS)
-    return change.square() / log.exp().clamp(min=1e-300)
+    return ((log + reach).clamp(max=0).exp() - (log - reach).exp()) / (2 * pins.SECANT_SIGMAS)
 
 
 def _normalised(x: Estimate, y: Tensor, gain: Tensor | float, total: Tensor, precision: Precision) -> Estimate:

@@ -46,11 +46,11 @@ def absorbed(shares: Tensor) -> Tensor:
     return (shares.where(shares < F32, 0).sum(-1, keepdim=True) * pins.ABSORBED_SHARE).square()
 
 
-def block_rounding(x: Tensor, block: int, steps: int = STEPS["q8_0"]) -> Tensor:
-    """Variance of ggml's rounding in blocks: so many steps to each block's largest value, and an f16 scale."""
+def block_rounding(x: Tensor, block: int) -> Tensor:
+    """Variance of ggml's rounding of activations: 127 steps to each block's largest value, and an f16 scale."""
     size = x.shape[-1]
     blocks = torch.nn.functional.pad(x, (0, -size % block)).unflatten(-1, (-1, block))
-    step = blocks.abs().amax(-1, keepdim=True) / steps
+    step = blocks.abs().amax(-1, keepdim=True) / STEPS["q8_0"]
     squares = blocks.square()
     codes = torch.where(blocks.abs() < step / 2, squares, step.square() / 12)
     scale = one_rounding(torch.float16) + (underflow(torch.float16) / step).clamp(max=1).square()
@@ -102,6 +102,11 @@ class Precision:
         if self.activations == "ggml":
             return ggml
         return pins.HALF_SUM_GROWTH if self.working == torch.float16 else 0.0
+
+    @property
+    def sums_attention_in_f16(self) -> bool:
+        """One position at a time, as llama.cpp's flash attention does on a CPU."""
+        return self.half_sum_growth(ggml=pins.SUM_GROWTH) == pins.SUM_GROWTH
 
     def accumulating(self, terms: int, ggml: float = 0.0) -> float:
         """`summing`, for a matmul: with 16-bit operands it may run on tensor cores, and it may sum in f16."""

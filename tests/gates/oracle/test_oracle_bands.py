@@ -1,5 +1,6 @@
 """Each band holds the roundings that real kernels make, and is near enough to them to be of use."""
 
+import functools
 import importlib
 import math
 from dataclasses import replace
@@ -213,41 +214,58 @@ def ggml_q4_0(x):
     return torch.from_numpy(gguf.dequantize(gguf.quantize(x.numpy(), Q4_0), Q4_0))
 
 
+def rotated(stored, size):
+    """As llama.cpp keeps a quantized cache: each run of `size` channels times a Hadamard matrix."""
+    hadamard = functools.reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]]) / 2**0.5] * int(math.log2(size)))
+    matrix = torch.block_diag(*[hadamard] * (256 // size))
+    return lambda x: stored(x @ matrix) @ matrix
+
+
 CACHES = {
     "FP8": ("fp8", lambda x: x.to(torch.float8_e4m3fn).float()),
     "FP8 with a scale": ("fp8", lambda x: (x / 0.02).to(torch.float8_e4m3fn).float() * 0.02),
     "q4_0": ("q4_0", ggml_q4_0),
+    "q4_0, rotated in parts": ("q4_0", rotated(ggml_q4_0, 64)),
+    "q4_0, rotated whole": ("q4_0", rotated(ggml_q4_0, 256)),
     "MLX, 8 bits": ("q8_0", mlx_affine(8)),
     "MLX, 4 bits": ("q4_0", mlx_affine(4)),
 }
 
 
-@pytest.mark.parametrize("distinct", [256, 2])
+@pytest.mark.parametrize(("distinct", "loud"), [(256, 0), (256, 6), (2, 0)])
 @pytest.mark.parametrize("cache", CACHES)
-def test_a_quantized_cache_passes_only_if_it_is_declared(cache, distinct):
+def test_a_quantized_cache_passes_only_if_it_is_declared(cache, distinct, loud):
     kv, stored = CACHES[cache]
-    q, tokens = torch.randn(1, 4, 64), torch.arange(256) % distinct
-    k, v = torch.randn(distinct, 1, 64)[tokens], torch.randn(distinct, 1, 64)[tokens]
+    q, tokens = torch.randn(1, 4, 256) / 2, torch.arange(256) % distinct
+    k, v = ((torch.randn(distinct, 1, 256) + loud * (torch.arange(256) == 9))[tokens] for _ in range(2))
     found = attend(q, stored(k), stored(v))
     declared, undeclared = (
         attention(exact(q), [exact(k)], [exact(v)], tokens, 1 / 8, p) for p in (Precision(kv=kv), Precision())
     )
-    assert 0.03 < ratio(found, declared) < 0.5 and ratio(found, undeclared) > 1
+    assert 0.02 < ratio(found, declared) < 0.5 and ratio(found, undeclared) > 1
     assert ((found - declared.value).square() / declared.variance).mean() < 2
 
 
-@pytest.mark.parametrize("rows", [500, 4000, 30_000])
-def test_ggml_may_lose_small_terms_in_attentions_f16_sum(rows):
+@pytest.mark.parametrize(
+    ("rows", "accumulation", "passes"),
+    [(500, None, True), (4000, None, True), (4000, "f32", False), (30_000, None, False), (30_000, "f16", True)],
+)
+def test_ggml_may_lose_small_terms_in_attentions_f16_sum_but_not_most_of_them(rows, accumulation, passes):
     q, k, v = torch.randn(1, 1, 64), torch.randn(rows, 1, 64), torch.randn(1, 1, 64).expand(rows, 1, 64)
     scores = q[0] @ k[:, 0].T / 8
     terms = (scores - scores.max()).exp().T
     found = torch.from_numpy(np.add.accumulate((terms * v[:, 0]).half().numpy())[-1]) / terms.sum()
-    ggml, in_f32 = (
-        attention(exact(q), [exact(k)], [exact(v)], torch.zeros(rows, dtype=torch.long), 1 / 8, precision)
-        for precision in (LLAMA_CPP, Precision("ggml", accumulation="f32"))
-    )
-    assert ratio(found[None, None], ggml) < 0.75
-    assert rows < 4000 or ratio(found[None, None], in_f32) > 1
+    precision, tokens = Precision("ggml", accumulation=accumulation), torch.zeros(rows, dtype=torch.long)
+    share = ratio(found[None, None], attention(exact(q), [exact(k)], [exact(v)], tokens, 1 / 8, precision))
+    assert share < 0.75 if passes else share > 1
+
+
+@pytest.mark.parametrize(("activations", "distinct"), [("f16", 1000), ("bf16", 1), ("ggml", 1000), ("ggml", 1)])
+def test_half_a_head_leaves_the_band_at_the_end_of_the_context(activations, distinct):
+    q, k, tokens = torch.randn(1, 1, 32), torch.randn(SPEC.context, 1, 32), torch.arange(SPEC.context) % distinct
+    v = (torch.randn(distinct, 1, 32) / 4 + 1)[tokens]
+    expected = attention(exact(q), [exact(k)], [exact(v)], tokens, 1 / 8, Precision(activations))
+    assert ratio(expected.value * (torch.arange(32) < 16), expected) > 1.5
 
 
 def test_attention_on_the_same_cache_is_held_far_inside_the_caches_rounding():
