@@ -103,7 +103,8 @@ def _blocks(chosen: Estimate, expected: Sequence[Estimate]) -> tuple[Tensor, Ten
     [choice] = expected
     assert isinstance(choice, selection.BlockChoice)
     margin, band = selection.regret(choice.scores, chosen.value)
-    return margin, band, torch.ones_like(band), ((margin > 0) & (margin <= band)).double()
+    best = choice.scores.value.amax(1).where(band > 0, 1)
+    return margin, band, best, ((margin > 0) & (margin <= band)).double()
 
 
 class OracleCheck(Check):

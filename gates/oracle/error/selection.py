@@ -62,10 +62,10 @@ def regret(scores: Estimate, chosen: Tensor) -> tuple[Tensor, Tensor]:
     seen = scores.value > -math.inf
     taken = ops.is_chosen(chosen, seen.shape[1]) & seen
     margin, band = (x.flatten(1) for x in _margins(scores, taken))
-    margin = margin.clamp(min=0)
     worst = (margin / band).argmax(1, keepdim=True)
+    margin, band = margin.gather(1, worst)[:, 0], band.gather(1, worst)[:, 0]
     empty = seen.sum(1).clamp(max=chosen.shape[1]) - taken.sum(1)
-    return margin.gather(1, worst)[:, 0].where(empty == 0, empty), band.gather(1, worst)[:, 0].where(empty == 0, 0)
+    return margin.clamp(min=0).where(empty == 0, empty), band.where((empty == 0) & (margin != -math.inf), 0)
 
 
 @dataclass(frozen=True)
