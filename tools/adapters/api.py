@@ -14,7 +14,7 @@ from tapgate.refsets.recorder import Recorder
 from tapgate.refsets.source import Info
 from tapgate.tools.adapters.engine import PythonEngine, adapter_named, framework_of
 from tapgate.tools.dump.dumper import record_script
-from tapgate.tools.dump.script import DEFAULT_PROMPT, VERDICT_TOKENS, Greedy
+from tapgate.tools.dump.script import DEFAULT_PROMPT, VERDICT_TOKENS, script_for
 
 ModelSource = str | os.PathLike[str] | ModelFile
 
@@ -34,7 +34,7 @@ def record(
     tokens = Tokenizer(model.metadata).encode(prompt) if isinstance(prompt, str) else [int(token) for token in prompt]
     check_prompt(tokens, model.spec.vocab, model.spec.context)
     engine = PythonEngine(framework_of(network), network=network)
-    return record_script(model, Greedy(tokens, draft=False, chunk=chunk, rollback=engine.rolls_back), engine)
+    return record_script(model, script_for(engine, model.spec, tokens, chunk), engine)
 
 
 @contextmanager

@@ -44,8 +44,6 @@ class PythonEngine:
     dtype: str | None = None
     network: Any = None
 
-    drafts = False
-
     def __post_init__(self) -> None:
         cuda_index(self.device)
 
@@ -56,6 +54,9 @@ class PythonEngine:
     @property
     def rolls_back(self) -> bool:
         return adapter_named(self.framework).rolls_back
+
+    def drafts(self, spec: Spec) -> bool:
+        return False
 
     def replays(self, spec: Spec) -> bool:
         return False

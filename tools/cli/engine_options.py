@@ -17,7 +17,7 @@ from tapgate.tools.cli.console import notice
 from tapgate.tools.cli.options import PATH, Command
 from tapgate.tools.cli.prompt import prompt_options, read_prompt
 from tapgate.tools.dump.engine import ForeignEngine
-from tapgate.tools.dump.script import DEFAULT_PROMPT, VERDICT_TOKENS, Greedy, Script
+from tapgate.tools.dump.script import DEFAULT_PROMPT, VERDICT_TOKENS, Script, script_for
 from tapgate.tools.dump.selection import parse_indices
 
 ENGINES = ("llama.cpp", "transformers", "mlx")
@@ -89,8 +89,7 @@ class EngineFlags:
         if not self.has_prompt:
             prompt = prompt[:default_tokens]
         check_prompt(prompt, model.spec.vocab, context)
-        draft = model.spec.has_draft and engine.drafts
-        return Greedy(prompt, draft, self.chunk, engine.rolls_back, engine.replays(model.spec))
+        return script_for(engine, model.spec, prompt, self.chunk)
 
     def chosen_layers(self, model: ModelFile) -> tuple[int, ...] | None:
         count = model.spec.layers + model.spec.has_draft
@@ -114,7 +113,7 @@ def engine_options(command: Command) -> Command:
 def say_what_is_left_out(model: ModelFile, engine: ForeignEngine) -> None:
     if not model.spec.has_draft:
         notice(f"the draft is not dumped: {model.no_draft_reason}")
-    elif not engine.drafts:
+    elif not engine.drafts(model.spec):
         notice(f"the draft is not dumped: this build of {engine.name} does not run the MTP layer")
     if not engine.rolls_back:
         notice(f"no step is rolled back: this build of {engine.name} cannot roll back a recurrent state")

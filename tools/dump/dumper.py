@@ -191,7 +191,7 @@ def _run(
 def _check_steps(steps: Sequence[Step], spec: Spec, engine: ForeignEngine) -> None:
     if not any(step.tapped for step in steps):
         raise BadInput("nothing would be tapped: the chosen steps are the draft's, and the chosen layers are not")
-    drafts, rolls_back, replays = engine.drafts, engine.rolls_back, engine.replays(spec)
+    drafts, rolls_back, replays = engine.drafts(spec), engine.rolls_back, engine.replays(spec)
     for index, step in enumerate(steps):
         if step.prefix_from is not None:
             problem = "resumes from a cached prefix, which a dump cannot replay"

@@ -50,9 +50,8 @@ class ForeignEngine(Protocol):
     @property
     def name(self) -> str: ...
 
-    @property
-    def drafts(self) -> bool:
-        """Whether it runs the MTP layer."""
+    def drafts(self, spec: Spec) -> bool:
+        """Whether it runs this model's MTP layer."""
 
     @property
     def rolls_back(self) -> bool:

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tapgate.model.spec import Spec
 from tapgate.refsets.steps import Graph, Step
+from tapgate.tools.dump.engine import ForeignEngine
 
 DEPTH = 3  # chained draft steps
 KEPT = 2  # of the multi-row step's DEPTH + 1 rows, so that the step after it follows a rollback
@@ -117,3 +119,8 @@ class Greedy(Script):
                 self._text[step.start :] = [*step.tokens[: step.keep], chosen]
         elif not step.keep:
             self._text[step.start + 1 :] = [int(logits[-1].argmax())]
+
+
+def script_for(engine: ForeignEngine, spec: Spec, prompt: Sequence[int], chunk: int | None = None) -> Greedy:
+    """Every kind of step that this engine can take with this model."""
+    return Greedy(prompt, spec.has_draft and engine.drafts(spec), chunk, engine.rolls_back, engine.replays(spec))

@@ -17,7 +17,7 @@ from tapgate.tools.adapters.engine import adapter_named
 from tapgate.tools.dev.false_alarms.cases import Case
 from tapgate.tools.dump.dumper import record_script
 from tapgate.tools.dump.llama.runtime import LlamaCpp
-from tapgate.tools.dump.script import Greedy
+from tapgate.tools.dump.script import Greedy, script_for
 
 _ACTIVATIONS = ("bf16", "bf16", "ggml", "ggml", "f16", "f32")
 _OPS = ((), (), (), (("ffn_moe_*", "bf16"),), (("*qkv_mixed", "f16"), ("gate", "f32"), ("attn_pregate", "f16")))
@@ -56,7 +56,7 @@ def emulated(model: ModelFile, case: Case, setup: Setup) -> tuple[TapSource, str
 
 def llama_cpp(model: ModelFile, case: Case, setup: Setup, flash_attention: bool = False) -> tuple[TapSource, str]:
     engine = LlamaCpp(setup.llama, setup.device, flash_attention=flash_attention, threads=1)
-    script = Greedy(case.prompt, model.spec.has_draft and engine.drafts, case.chunk, engine.rolls_back)
+    script = script_for(engine, model.spec, case.prompt, case.chunk)
     taps = record_script(model, script, engine)
     return taps, f"{taps.info.producer.build} on {taps.info.producer.backend}"
 

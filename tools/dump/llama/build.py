@@ -36,6 +36,14 @@ class Build:
         header = (self.includes[0] / "llama.h").read_bytes()
         return tuple(field for field in _OPTIONAL_FIELDS if re.search(rf"\b{field}\s*;".encode(), header))
 
+    def has_draft_graph(self, architecture: str) -> bool:
+        """Builds gained MTP one architecture at a time. No call tells which, but the library names each graph's class."""
+        if "ctx_type" not in self.fields:
+            return False
+        library = _llama_library(self.libraries)
+        code, model = library.read_bytes() if library else b"", f"llama_model_{architecture}".encode()
+        return model + b"9graph_mtp" in code or model + b"5graph" not in code
+
     @property
     def backends(self) -> Path:
         """Where backends that load at run time lie. `cmake --install` puts them beside the programs."""
@@ -81,9 +89,13 @@ def _default_build() -> Build:
 
 def _library_folder(folder: Path) -> Path | None:
     for place in ("lib", "lib64", "bin", ".", "build/bin"):
-        if any((folder / place / f"libllama{suffix}").is_file() for suffix in _SHARED_SUFFIXES):
+        if _llama_library(folder / place):
             return (folder / place).resolve()
     return None
+
+
+def _llama_library(folder: Path) -> Path | None:
+    return next(filter(Path.is_file, (folder / f"libllama{suffix}" for suffix in _SHARED_SUFFIXES)), None)
 
 
 def _header_folders(libraries: Path) -> tuple[Path, ...]:

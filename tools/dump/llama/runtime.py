@@ -2,8 +2,9 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import joblib
@@ -42,16 +43,19 @@ class LlamaCpp:
         if layers is not None and self.device != "auto" and (layers == 0) != (self.device == "cpu"):
             raise BadInput(f"-ngl {layers} contradicts --device {self.device}")
 
-    @property
-    def drafts(self) -> bool:
-        return self._has("ctx_type")
+    def drafts(self, spec: Spec) -> bool:
+        return self._found is None or self._found.has_draft_graph(spec.architecture)
 
     def replays(self, spec: Spec) -> bool:
-        return not self._has("n_rs_seq") or spec.architecture in _WITHOUT_SNAPSHOTS
+        too_old = self._found is not None and "n_rs_seq" not in self._found.fields
+        return too_old or spec.architecture in _WITHOUT_SNAPSHOTS
 
-    def _has(self, field: str) -> bool:
-        """Every release that the `dump` extra allows has them all, so steps can be planned without it."""
-        return self.folder is None or field in find_build(self.folder).fields
+    @cached_property
+    def _found(self) -> Build | None:
+        """None without llama-cpp-python, so that steps can be listed where it is not installed."""
+        with suppress(Absent):
+            return find_build(self.folder)
+        return None
 
     @contextmanager
     def start(self, model: ModelFile, steps: Sequence[Step], progress: Progress) -> Iterator[Session]:
@@ -60,7 +64,7 @@ class LlamaCpp:
         model.require_gguf(self.name)
         build = find_build(self.folder)
         with closing(Shim(build)) as shim, tempfile.TemporaryDirectory(prefix="tapgate-") as scratch:
-            if not self.drafts and declares_draft(model):
+            if not self.drafts(model.spec) and declares_draft(model):
                 progress("copying the trunk to a temporary file, because this build cannot load the MTP layer")
                 model = replace(model, path=write_trunk(model, Path(scratch) / "trunk.gguf"))
             settings = self._settings(shim.gpus)

@@ -7,6 +7,8 @@ from gguf import GGUFReader, GGUFValueType, GGUFWriter
 from tapgate.model.file import ModelFile
 from tapgate.model.files.gguf.shards import read_shards
 
+_FOR_EACH_LAYER = (".attention.recurrent_layers", ".attention.compress_ratios")
+
 
 def declares_draft(model: ModelFile) -> bool:
     return bool(model.metadata[f"{model.spec.architecture}.block_count"] > model.spec.layers)
@@ -20,11 +22,10 @@ def write_trunk(model: ModelFile, path: Path) -> Path:
     for key, field in GGUFReader(model.path).fields.items():
         if key == f"{architecture}.block_count":
             writer.add_block_count(layers)
-        elif key == f"{architecture}.attention.recurrent_layers":
-            writer.add_array(key, model.spec.recurrent)
         elif not key.startswith(left_out):
             item_type = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
-            writer.add_key_value(key, field.contents(), field.types[0], item_type)
+            value = field.contents(slice(layers) if key.endswith(_FOR_EACH_LAYER) else slice(None))
+            writer.add_key_value(key, value, field.types[0], item_type)
     for tensor in (tensor for shard in read_shards(model.path).paths for tensor in GGUFReader(shard).tensors):
         if not tensor.name.startswith(f"blk.{layers}."):
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
