@@ -13,7 +13,7 @@ from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
 from tapgate.gates.judge.outcome import Judgement, count
 from tapgate.gates.judge.pooled.probes import SAMPLE_ROWS, has_gain
 from tapgate.gates.judge.runs import Run
-from tapgate.gates.oracle.graph.nodes import Key, Kind, Role
+from tapgate.gates.oracle.graph.nodes import Key, Kind, Role, Role
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
@@ -74,7 +74,8 @@ def _smallest_term(check: OracleCheck, key: Key) -> float:
         spanned |= inputs
     sums = [plan.nodes[name] for name in spanned if plan.nodes[name].kind is Kind.SUM and not plan.nodes[name].part]
     terms = [name for node in sums for name in node.inputs if name in spanned and name in check.tests.term_sizes]
-    return min(float(check.tests.term_sizes[name]) for name in terms) if len(terms) > TERMS_OF_A_LAYER else math.inf
+    across_layers = sum(plan.nodes[name].part != "ngram" for name in terms) > TERMS_OF_A_LAYER
+    return min(float(check.tests.term_sizes[name]) for name in terms) if across_layers else math.inf
 
 
 def faults_shown(check: OracleCheck) -> set[str]:
@@ -151,9 +152,12 @@ def sharpening(outcome: Judgement, ops: list[Sensitivity], run: Run, spec: Spec)
     tokens = len({token for step in steps for token in step.tokens})
     reached = max((step.positions[-1] + 1 for step in steps), default=0)
     blunt = [op.op for op in sorted(ops, key=lambda op: -op.gain) if not op.tapped and op.gain > SHARP_ENOUGH]
-    choices = [name for name, (node, _) in nodes_by_name(spec).items() if node.op == "ffn_moe_topk"]
+    choices = {
+        name: node.op for name, (node, _) in nodes_by_name(spec).items() if node.role in (Role.CHOICE, Role.BLOCKS)
+    }
+    untapped = set(choices.values()) - {choices.get(name) for name in outcome.scores}
     advice = []
-    if taps := ["ffn_moe_topk"] * bool(choices and not outcome.scores.keys() & set(choices)) + blunt:
+    if taps := sorted(untapped) + blunt:
         advice.append(f"tap {listed(taps)}")
     if sum(step.rows for step in steps) < SAMPLE_ROWS or tokens < SAMPLE_ROWS / 4:
         advice.append(f"record {SAMPLE_ROWS} rows of varied text, where this run has {count(tokens, 'distinct token')}")
