@@ -13,7 +13,7 @@ from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
 from tapgate.gates.judge.outcome import Judgement, count
 from tapgate.gates.judge.pooled.probes import SAMPLE_ROWS, has_gain
 from tapgate.gates.judge.runs import Run
-from tapgate.gates.oracle.graph.nodes import Key, Kind, Role, Role
+from tapgate.gates.oracle.graph.nodes import Key, Kind, Role
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
