@@ -148,7 +148,7 @@ from tapgate.kernels.deltanet import decode
 from tapgate.kernels.linear import gemv
 original, other = decode.delta_decode_kernel, gemv.project_kernel
 keys = [original.cache_key]
-for mutant in MUTANTS[:3]:
+for mutant in (*MUTANTS[:2], *(each for each in MUTANTS if each.name == "delta_output_in_f16")):
     with mutant.plant():
         keys.append(decode.delta_decode_kernel.cache_key)
         assert gemv.project_kernel is other
