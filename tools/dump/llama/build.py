@@ -37,7 +37,7 @@ class Build:
         return tuple(field for field in _OPTIONAL_FIELDS if re.search(rf"\b{field}\s*;".encode(), header))
 
     def has_draft_graph(self, architecture: str) -> bool:
-        """Builds gained MTP one architecture at a time. No call tells which, but the library names each graph's class."""
+        """Builds gained MTP one architecture at a time. No call tells which, but their graphs' classes have names."""
         if "ctx_type" not in self.fields:
             return False
         library = _llama_library(self.libraries)

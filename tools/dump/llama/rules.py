@@ -99,16 +99,22 @@ _QWEN3NEXT_TRUNK = (
 _UNNAMED = r"node_\d+"
 
 
-def _before_inject(node: GgmlNode, sizes: Sizes) -> np.ndarray:
-    """The converter may merge a mixer's `down` and `inject` matrices."""
+def _down(product: GgmlNode, sizes: Sizes) -> np.ndarray:
+    """The converter may stack a mixer's `down` and `inject` matrices."""
     assert sizes.spec.streams
-    return node.read()[..., : sizes.spec.streams.rank]
+    return product.read()[..., : sizes.spec.streams.rank]
+
+
+def _inject(product: GgmlNode, sizes: Sizes) -> np.ndarray:
+    """Builds differ on whether the node `hc_inject` is before this division or after it."""
+    return product.read()[..., -sizes.spec.stream_count :] / sizes.spec.stream_count
 
 
 def _stream_mixer(op: str, weights: str) -> tuple[Rule, ...]:
     return (
         Rule(f"{op}_norm", ggml_op="MUL", second=f"{weights}_norm"),
-        Rule(f"{op}_down", ggml_op="MUL_MAT", first=f"{weights}_down(_inject)?", read=_before_inject),
+        Rule(f"{op}_down", ggml_op="MUL_MAT", first=f"{weights}_down(_inject)?", read=_down),
+        Rule(f"{op}_inject", ggml_op="MUL_MAT", first=f"{weights}(_down)?_inject", read=_inject),
         Rule(f"{op}_gate", ggml_op="MUL_MAT", first=f"{weights}_up"),
     )
 
@@ -140,14 +146,12 @@ _QWEN4EXP_BLOCK = (
     *_stream_mixer("hc_ffn", "hc_ffn"),
     Rule("hc_attn_mixed", name="hc_mixed", nth=0),
     Rule("hc_ffn_mixed", name="hc_mixed", nth=1),
-    Rule("hc_attn_inject", name="hc_inject", nth=0),
-    Rule("hc_ffn_inject", name="hc_inject", nth=1),
     Rule("attn_residual", name="hc_combine", nth=0),
     Rule("indexer_q_proj", ggml_op="MUL_MAT", first=r"indexer\.q_proj"),
     Rule("indexer_q_normed", ggml_op="MUL", second=r"indexer\.q_norm"),
-    Rule(None, name="indexer_pool_k_new"),
+    Rule(None, name="indexer_pool_k_new|indexer_top_k"),  # an older graph chooses single keys under the second name
     Rule("indexer_pool_k_new", name=_UNNAMED, ggml_op="ROPE", read=_keys_of_completed_blocks),
-    Rule("indexer_top_k", name="indexer_top_k", read=_chosen_blocks),
+    Rule("indexer_top_k", name="indexer_top_k", ggml_op="TOP_K", first="indexer_score", read=_chosen_blocks),
 )
 _QWEN4EXP_TRUNK = (
     *_DELTA,
