@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoint_export import export, tensors_of
-from gguf_edits import Editable
+from gguf_edits import Editable, V
 
 from tapgate.gates.oracle.forward import forward
 from tapgate.model.engine.config import EngineConfig
@@ -23,6 +23,7 @@ def logits(qwen3next):
 def older(qwen3next):
     """As the converter wrote it before it split the checkpoint's in_proj_qkvz."""
     file = Editable.read(qwen3next.path)
+    file.keys |= {key: (value, V.UINT32) for key, value in file.keys.items() if type(value) is int}  # for llama.cpp
     file.drop(("blk.0.attn_qkv.", "blk.0.attn_gate."))
     file.put("blk.0.ssm_in.weight", tensors_of(qwen3next)["model.layers.0.linear_attn.in_proj_qkvz.weight"])
     return file
@@ -55,7 +56,7 @@ def test_the_oracle_agrees_with_transformers_from_either_format(qwen3next, logit
 def test_our_engine_agrees_with_the_oracle_in_prefill_and_decode(qwen3next, logits, device):
     tapper = Tapper(Engine(qwen3next, EngineConfig(ctx=16, depth=1, chunk=16), device))
     for rows in (slice(0, 11), slice(11, 12)):
-        found = tapper.trunk(0, TOKENS[rows], tapped=False)["result_output"].cpu()
+        found = tapper.trunk(0, TOKENS[rows], tapped=False, prefill=rows.start == 0)["result_output"].cpu()
         torch.testing.assert_close(found[-1], logits[rows][-1], atol=5e-3, rtol=0)
 
 

@@ -12,6 +12,8 @@ from tapgate.gates.oracle.weights.checkpoint import CheckpointSource
 from tapgate.model.arch.qwen4exp import TABLE
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
+from tapgate.model.spec import Indexer
+from tapgate.tools.fixture import tiny_model
 
 NGRAM = "model.layers.1.ple.ple_embedding"
 
@@ -107,6 +109,24 @@ def test_what_transformers_saves_is_read(qwen4exp, tmp_path):
     model = open_model(tmp_path / "theirs")
     assert model.spec == replace(qwen4exp.spec, has_draft=False)
     assert torch.equal(CheckpointSource(model, "cpu").read(TABLE), values(qwen4exp, TABLE))
+
+
+def test_llama_cpp_agrees_with_transformers_on_a_fixture_past_the_indexers_budget(tmp_path):
+    """The pinned llama.cpp has no draft for it, and takes whole blocks only where the tail is three keys long."""
+    llama_cpp, transformers = pytest.importorskip("llama_cpp"), pytest.importorskip("transformers")
+    sizes = {"architecture": "qwen4exp", "has_draft": False, "value_heads": 6, "expert_width": 32}
+    model, tokens = tiny_model(tmp_path / "m", "F32", **sizes), list(range(200, 223))
+    llama = llama_cpp.Llama(str(model.path), n_ctx=64, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
+    llama.eval(tokens)
+    dense = export(replace(model, spec=replace(model.spec, indexer=Indexer(4, 32, 64))), tmp_path / "dense")
+    with torch.no_grad():
+        sparse, dense = (
+            transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0].numpy()
+            for folder in (export(model, tmp_path / "sparse"), dense)
+        )
+    assert np.abs(sparse - dense)[:11].max() < 1e-5 and np.abs(sparse - dense)[11:].max(1).min() > 0.05
+    rows = [*range(11), 14, 18, 22]
+    assert np.abs(llama.scores[rows] - sparse[rows]).max() < 2e-3
 
 
 def test_the_shards_of_an_fp8_table_share_one_scale(qwen4exp, saved, tmp_path):
