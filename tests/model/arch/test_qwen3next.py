@@ -55,8 +55,8 @@ def test_the_oracle_agrees_with_transformers_from_either_format(qwen3next, logit
 
 def test_our_engine_agrees_with_the_oracle_in_prefill_and_decode(qwen3next, logits, device):
     tapper = Tapper(Engine(qwen3next, EngineConfig(ctx=16, depth=1, chunk=16), device))
-    for rows in (slice(0, 11), slice(11, 12)):
-        found = tapper.trunk(0, TOKENS[rows], tapped=False, prefill=rows.start == 0)["result_output"].cpu()
+    for path, rows in {"prefill": slice(0, 11), "decode": slice(11, 12)}.items():
+        found = tapper.trunk(0, TOKENS[rows], path, tapped=False)["result_output"].cpu()
         torch.testing.assert_close(found[-1], logits[rows][-1], atol=5e-3, rtol=0)
 
 

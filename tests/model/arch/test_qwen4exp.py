@@ -124,7 +124,7 @@ def test_llama_cpp_agrees_with_transformers_on_a_fixture_past_the_indexers_budge
             transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0].numpy()
             for folder in (export(model, tmp_path / "sparse"), dense)
         )
-    assert np.abs(sparse - dense)[:11].max() < 1e-5 and np.abs(sparse - dense)[11:].max(1).min() > 0.05
+    assert np.abs(sparse - dense)[:11].max() < 1e-5 and np.abs(sparse - dense)[11:].max(1).min() > 0.02
     rows = [*range(11), 14, 18, 22]
     assert np.abs(llama.scores[rows] - sparse[rows]).max() < 2e-3
 

@@ -40,7 +40,7 @@ def quantized(method, **settings):
         ({"num_hidden_layers": 10**6}, "the limit is 4,096"),
         ({"num_experts": 10**9}, "the limit is 65,536"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3: it must divide"),
-        ({"layer_types": ["sliding_attention"] * 2}, "each must be full_attention or linear_attention"),
+        ({"layer_types": ["sliding_attention"] * 2}, "each must be one of full_attention"),
         ({"hidden_act": "gelu"}, "hidden_act is gelu"),
         ({"output_gate_type": "sigmoid"}, "output_gate_type is sigmoid"),
         ({"linear_value_head_dim": 64}, "linear_value_head_dim is 64"),

@@ -125,7 +125,7 @@ def trimmed_draft_file(file):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda f: f.keys.update({"general.architecture": "qwen3next"}), "architecture 'qwen3next' is not supported"),
+        (lambda f: f.keys.update({"general.architecture": "qwen3moe"}), "architecture 'qwen3moe' is not supported"),
         (lambda f: f.keys.update({"general.architecture": "clip"}), "vision projector"),
         (lambda f: f.keys.update({"general.type": "adapter"}), "LoRA adapter"),
         (lambda f: f.keys.update({"prism.hadamard.version": 1}), "Hadamard-rotated"),

@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from checkpoint_export import export
 from checkpoints import MOE_CONFIG, random_checkpoint, save, save_tokenizer
 from gguf_edits import V
 from safetensors.torch import load_file
@@ -20,6 +21,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.inspect import inspect_model
+from tapgate.tools.fixture import tiny_model
 
 SAMPLES = sorted((Path(__file__).parents[2] / "gates/oracle/weights/samples").iterdir())
 ODD_VALUES = [
@@ -86,12 +88,20 @@ def test_mutated_settings(plain, folder, name, runs):
     def use():
         model = open_model(folder)
         ours, theirs = vocabulary.Vocabulary(plain.metadata), vocabulary.Vocabulary(model.metadata)
-        header_matches_config(plain.spec, model.checkpoint.config)
+        header_matches_config(plain.spec, model.checkpoint)
         vocabulary.tokenizer_matches_checkpoint(ours, theirs)
         vocabulary.special_tokens_match_checkpoint(ours, theirs, model.checkpoint)
 
     use()
     assert outcomes(folder / name, write_json, json.loads((folder / name).read_text()), use, runs)["refused"]
+
+
+@pytest.mark.parametrize("architecture", ["qwen3next", "qwen4exp"])
+def test_mutated_settings_of_the_newer_architectures(tmp_path, architecture):
+    model = tiny_model(tmp_path / "m", architecture=architecture, width=64, vocab=64, expert_width=32, ffn_width=32)
+    config = export(model, tmp_path / "hf", shards=4) / "config.json"
+    counts = outcomes(config, write_json, json.loads(config.read_text()), lambda: open_model(config.parent), 300)
+    assert counts["refused"] and counts["result"]
 
 
 def decode_all(folder):
