@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tapgate.gates import pins
 from tapgate.gates.judge.evaluate import Evaluator, batches
 from tapgate.gates.judge.outcome import Score
 from tapgate.gates.judge.pooled.probes import Probes
@@ -39,7 +40,14 @@ class Check:
 
     def passes(self, name: str) -> bool:
         """The tap did not fail, though it could have."""
-        return name in self.totals and not self.fails(name) and self.totals[name].conclusive_rows > 0
+        if name not in self.totals or self.fails(name):
+            return False
+        return self.totals[name].conclusive_rows > 0 or self.reach(name) < pins.GROSS_FAULT
+
+    def reach(self, name: str) -> float:
+        """The smallest gain error that would have failed this tap, in one row or in all together."""
+        measures = self.pooled[name].measures if name in self.pooled else []
+        return min([self.totals[name].reach, *(m.reach for m in measures if m.test == "gain" and not m.where)])
 
     def judge_stage(self, index: int, device: str) -> None:
         stage = self.plan.stages[index]

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tapgate.gates import pins
 from tapgate.gates.judge.checks import OracleCheck
 from tapgate.gates.judge.diagnose.messages import listed, percent
 from tapgate.gates.judge.diagnose.signatures import FAULTS, KNOWN_FAULTS
@@ -56,11 +55,11 @@ def blunt_taps(check: OracleCheck) -> dict[str, bool]:
     A gross fault is half of the tap or, across layers, a whole mixer or FFN lost.
     """
     last = {name: (name, chunk) for name, chunk in check.scores}
-    gains, blunt = gains_shown(check), {}
+    blunt = {}
     for name in check.plan.nodes:
         if name in check.totals and not check.fails(name):
-            score, term = check.totals[name], _smallest_term(check, last[name])
-            if term < score.reach or not (score.conclusive_rows or gains.get(name, math.inf) < pins.GROSS_FAULT):
+            term = _smallest_term(check, last[name])
+            if term < check.totals[name].reach or not check.passes(name):
                 blunt[name] = term < math.inf
     return blunt
 
@@ -89,11 +88,7 @@ def faults_shown(check: OracleCheck) -> set[str]:
 
 def gains_shown(check: OracleCheck) -> dict[str, float]:
     """For each node, the smallest gain error that would have failed at its tap, or at one that is computed from it."""
-    shown = dict(check.tests.gains_shown)
-    for name, pooled in check.pooled.items():
-        fitted = [measure.reach for measure in pooled.measures if measure.test == "gain" and not measure.where]
-        shown[name] = min([check.totals[name].reach, *fitted])
-    return shown
+    return check.tests.gains_shown | {name: check.reach(name) for name in check.pooled}
 
 
 def blind_spots(outcome: Judgement, model: ModelFile) -> list[str]:

@@ -41,7 +41,7 @@ def run_engine(precision, level, edits=None, rows=48, layers=None, model=None, s
         if (edit := edits.get(name) or edits.get(node.op))
     }
     names = LEVELS[level](model.spec, random.Random()) if isinstance(level, str) else set(level)
-    if layers:
+    if layers and isinstance(level, str):
         own = [stage for stage in stages(model.spec) if stage.layer in layers]
         names &= {name for stage in own for name in (*stage.inputs, *(node.name for node in stage.nodes))}
     variant = Variant(rounding or Rounding(precision, casts=Casts()), with_nodes(graph or stages(model.spec), changed))

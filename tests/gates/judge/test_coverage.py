@@ -45,9 +45,9 @@ def test_a_pass_says_what_would_sharpen_it_and_that_does():
 
 
 def test_the_head_is_covered_by_a_long_steps_last_logits():
-    taps = run_engine(BF16, ["l_out-3", "result_output"], rows=130)
+    taps = run_engine(BF16, ["l_out-3", "result_output"], rows=130, layers=())
     taps.taps[0]["result_output"] = taps.read(0, "result_output")[-1]
-    assert claims(compared(taps, blind_spots=True, allow_unjudged=True))["h_nextn"] < 0.05
+    assert claims(compared(taps, blind_spots=True))["h_nextn"] < 0.05
 
 
 def test_the_sensitivity_command_measures_an_op_and_a_known_fault():
@@ -58,7 +58,7 @@ def test_the_sensitivity_command_measures_an_op_and_a_known_fault():
 
 
 def test_logits_after_many_untapped_layers_are_no_pass(tmp_path):
-    model = tiny_model(tmp_path / "m.gguf", layers=16, width=64, expert_width=32, delta_dim=32, vocab=1024)
+    model = tiny_model(tmp_path / "m.gguf", layers=12, width=64, expert_width=32, delta_dim=32, vocab=1024)
     taps = run_engine(BF16, ["model.input_embed", "result_output"], rows=5, model=model)
     result = compared(taps, model)
     assert not result.passed and "result_output could not have shown a gross fault" in result.error
