@@ -58,6 +58,7 @@ def test_our_engine_agrees_with_the_oracle_in_prefill_and_decode(qwen3next, logi
     for path, rows in {"prefill": slice(0, 11), "decode": slice(11, 12)}.items():
         found = tapper.trunk(0, TOKENS[rows], path, tapped=False)["result_output"].cpu()
         torch.testing.assert_close(found[-1], logits[rows][-1], atol=5e-3, rtol=0)
+        tapper.commit(len(TOKENS[rows]))
 
 
 def test_a_projection_that_is_both_fused_and_split_is_refused(older, tmp_path):
