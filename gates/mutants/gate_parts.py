@@ -67,6 +67,7 @@ PROMPT = TapsPart(steps=4, also_compare=True)
 TRUNK = TapsPart(steps=5, also_compare=True)
 CHAIN = TapsPart(steps=8, also_compare=True)
 ROLLBACK = TapsPart(steps=12, also_compare=True)
+RESTART = TapsPart(suite.BOUNDARIES, steps=10, also_compare=True)  # its last step starts a second text in the slot
 
 
 def _through_compare(taps: TapSource, model: ModelFile) -> Clause:

@@ -58,7 +58,7 @@ class RowChunk:
     earlier: History  # the slot's rows below `start`
     feed: History  # of a draft: the hidden rows that it takes. One short where the first row takes zeros
     chained: bool
-    replaces: Rows | None  # the last rows of the slot's previous use, if this chunk starts it afresh
+    replaces: Rows | None  # the rows last kept in the slot's previous use, if this chunk starts it afresh
 
     @property
     def rows(self) -> int:
@@ -165,6 +165,7 @@ class Timeline:
     def _add(self, index: int | None, step: Step, feed: History) -> None:
         written = self._written[step.graph, step.slot]
         history = _between(written, 0, step.start)
+        replaced = () if history else _between(written, 0, self._kept[step.slot])
         size = CHUNK_ROWS if step.tapped else UNTAPPED_CHUNK_ROWS
         fed = feed[-1].end - step.rows if feed else 0  # the position of the hidden row that feeds the first row
         for offset in range(0, step.rows, size):
@@ -180,7 +181,7 @@ class Timeline:
                 earlier=history,
                 feed=_between(feed, fed + offset, fed + offset + size),
                 chained=step.chained,
-                replaces=written[-1] if written and not history else None,
+                replaces=replaced[-1] if replaced and not offset else None,
             )
             self.chunks.append(chunk)
             history += (Rows(chunk, 0, chunk.rows),)
