@@ -14,6 +14,8 @@ from tapgate.refsets.store.containers import Reader
 if TYPE_CHECKING:
     from torch import Tensor
 
+_DELTA_PROJECTIONS = ("linear_attn_qkv_mixed", "z", "beta", "alpha")
+
 
 @dataclass(frozen=True)
 class MappedTap:
@@ -45,7 +47,8 @@ class MappedTap:
         for ranks in (1, len(self.shards)):
             widths = [row_width(name, spec, ranks) for name in self.fused]
             if array.numel() == rows * sum(widths):
-                return array.reshape(rows, -1).split(widths, 1)[self.fused.index(self.name)]
+                side_by_side = _side_by_side(array.reshape(rows, -1), self.fused, spec, ranks)
+                return side_by_side.split(widths, 1)[self.fused.index(self.name)]
         parts = " + ".join(f"{name} ({width})" for name, width in zip(self.fused, widths, strict=True))
         raise TapSetError(
             f"cannot split {self.theirs!r}: its shape is {list(array.shape)}, not {rows} rows of {parts}. "
@@ -95,6 +98,19 @@ class MappedTap:
                 f"cannot add or scale {self.theirs!r}: it holds {tap.dtype}, not floats of 16 bits or more"
             )
         return tap.double()
+
+
+def _side_by_side(array: Tensor, fused: tuple[str, ...], spec: Dimensions, ranks: int) -> Tensor:
+    """A model that keeps its value heads grouped also fuses its delta projections key head by key head."""
+    import torch
+
+    if not spec.grouped_value_heads or not all(stem_of(name) in _DELTA_PROJECTIONS for name in fused):
+        return array
+    groups = max(spec.key_heads // ranks, 1)
+    sizes = [part.width(ranks) // groups for name in fused for part in segments(name, spec)]
+    if groups * sum(sizes) != array.shape[1]:
+        raise TapSetError(f"cannot split {fused[0]}: {spec.key_heads} key heads do not divide between {ranks} ranks")
+    return torch.cat([part.flatten(1) for part in array.unflatten(1, (groups, -1)).split(sizes, 2)], 1)
 
 
 def _joined(shards: list[Tensor], name: str, spec: Dimensions) -> Tensor:

@@ -188,9 +188,10 @@ def _one_pass(
 
 def _shifted(tokens: list[int], draft: dict[str, MappedTap], spec: Dimensions, path: Path) -> list[int]:
     """The draft's row p takes token p + 1, so the last row's token is not among the trunk's."""
-    stems = ("mtp_tok_embd", "mtp_enorm", "mtp_hnorm", "mtp_eh_proj", "mtp_post_ffn", "draft.h_nextn")
-    wide = next((tap for name, tap in draft.items() if name.startswith(stems)), None)
-    if len(tokens) == 1 or (wide and wide.shards[0]().numel() == len(tokens) * spec.width):
+    widths = dict.fromkeys(("mtp_tok_embd", "mtp_enorm"), spec.width)
+    widths |= dict.fromkeys(("mtp_hnorm", "mtp_eh_proj", "mtp_post_ffn", "draft.h_nextn"), spec.residual_width)
+    rows = (tap.shards[0]().numel() / widths[stem_of(name)] for name, tap in draft.items() if stem_of(name) in widths)
+    if len(tokens) in (1, next(rows, None)):
         raise TapSetError(
             f"{path}: the draft has a row for the last token, and with shifted pairing that row takes a token that "
             "is not in 'tokens': save the draft's own as 'draft.tokens'"

@@ -1,4 +1,4 @@
-"""The worker and the preset, on a stand-in engine with vLLM's modules. `run_vllm.py` runs vLLM itself."""
+"""The worker and the preset, on a stand-in engine with vLLM's modules. `real_vllm/` runs vLLM itself."""
 
 from types import SimpleNamespace
 

@@ -43,5 +43,6 @@ def in_effect(words: ActivationQuant, weight: Weight, routed: bool) -> Activatio
     if kind not in words:
         return frozenset()
     blocks = weight.type == "FP8_BLOCK" and not static
-    applies = {kind: True, UNFUSED: True, MAX_SCALE: static and routed, UE8M0: blocks}
+    exact = blocks and UE8M0 in words  # dividing by a power of two rounds nothing
+    applies = {kind: True, UNFUSED: not exact, MAX_SCALE: static and routed, UE8M0: blocks}
     return frozenset(word for word in words if applies.get(word))

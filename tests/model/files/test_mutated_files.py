@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from checkpoint_export import export
 from checkpoints import MOE_CONFIG, random_checkpoint, save, save_tokenizer
-from gguf_edits import V
+from gguf_edits import Editable, V
 from safetensors.torch import load_file
 
 from tapgate.gates.oracle.weights.checkpoint import read_saved
@@ -28,6 +28,7 @@ ODD_VALUES = [
     *(None, True, 0, 1, -1, 3, 64, 2**31, 2**64, 10**400, 0.5, -0.0, 1e308, float("nan"), float("inf")),
     *("", "yarn", "U8", "I32", "F8_E4M3", "\ud800", "a\0/..", [], [0], [1, 1], [[]], [None, "a"], {}, {"a": {}}),
 ]
+ODD_KEYS = [0, -1, 3, (2**63, V.UINT64), 0.5, float("nan"), True, "x", [0], [1, 2, 3], [0.5], ["a"], [True, False]]
 
 
 def mutated(document, rng):
@@ -97,11 +98,24 @@ def test_mutated_settings(plain, folder, name, runs):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3next", "qwen4exp"])
-def test_mutated_settings_of_the_newer_architectures(tmp_path, architecture):
-    model = tiny_model(tmp_path / "m", architecture=architecture, width=64, vocab=64, expert_width=32, ffn_width=32)
-    config = export(model, tmp_path / "hf", shards=4) / "config.json"
-    counts = outcomes(config, write_json, json.loads(config.read_text()), lambda: open_model(config.parent), 300)
-    assert counts["refused"] and counts["result"]
+def test_mutated_settings_of_the_other_architectures(architecture, tmp_path):
+    sizes = {"delta_dim": 32, "expert_width": 32, "ffn_width": 32}
+    model = tiny_model(tmp_path / "m.gguf", architecture=architecture, **sizes)
+    folder, file = export(model, tmp_path / "hf", shards=2), Editable.read(model.path)
+
+    def use():
+        header_matches_config(model.spec, Checkpoint(folder))
+        open_model(folder)
+
+    config = folder / "config.json"
+    assert min(outcomes(config, write_json, json.loads(config.read_text()), use, 200).values()) > 20
+
+    rng, keys, refused = random.Random(0), [key for key in file.keys if key.startswith(architecture)], 0
+    for _ in range(80):
+        changed = file.copy()
+        changed.keys[rng.choice(keys)] = rng.choice(ODD_KEYS)
+        refused += not inspect_model(changed.write(tmp_path / "changed")).can_judge
+    assert 20 < refused < 80
 
 
 def decode_all(folder):
@@ -146,12 +160,11 @@ def test_parts_of_other_shapes_never_decode_to_a_wrong_shape(sample, tmp_path):
 
 
 def test_gguf_keys_of_other_types(file, plain, tmp_path):
-    values = [0, -1, 3, (2**63, V.UINT64), 0.5, float("nan"), True, "x", [0], [1, 2, 3], [0.5], ["a"], [True, False]]
     rng, refused = random.Random(0), 0
     theirs = vocabulary.Vocabulary(plain.metadata)
     for _ in range(120):
         changed = file.copy()
-        changed.keys[rng.choice(list(file.keys))] = rng.choice(values)
+        changed.keys[rng.choice(list(file.keys))] = rng.choice(ODD_KEYS)
         report = inspect_model(changed.write(tmp_path / "m"))
         refused += not report.can_run
         if report.can_judge:

@@ -20,14 +20,14 @@ def random(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def opened(folder, shards, names=None, step=None):
+def opened(folder, shards, names=None, step=None, spec=SPEC):
     """One step, with a file for each rank."""
     files = [f"{rank}.pt" for rank in range(len(shards))]
     for file, arrays in zip(files, shards, strict=True):
         torch.save(arrays, folder / file)
     (folder / "manifest.json").write_text(json.dumps({"steps": [(step or {"tokens": TOKENS}) | {"shards": files}]}))
     assert {file.name for file in input_files(folder)} == {"manifest.json", *files}
-    return open_taps(folder, SPEC, names)
+    return open_taps(folder, spec, names)
 
 
 def assert_holds(taps, step, wanted):
@@ -140,3 +140,17 @@ def test_padding_that_is_not_declared_is_named(tmp_path):
         opened(tmp_path, [{"l_out-0": random(4, 4)}], step=step).read(0, "l_out-0")
     with pytest.raises(TapSetError, match="has 3 rows, but 'tokens' in its file has 4"):
         opened(tmp_path, [{"tokens": [5, 6, 7, 0]}], step=step)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_qwen3next_fuses_its_delta_projections_key_head_by_key_head(tmp_path, ranks):
+    q, k, v, z = random(3, 4, 4), -random(3, 4, 4), random(3, 4, 8), -random(3, 4, 8)  # by key head
+    beta, alpha = random(3, 4, 2), -random(3, 4, 2)
+    fused = {"qkvz": torch.cat([q, k, v, z], 2), "ba": torch.cat([beta, alpha], 2)}
+    shards = [
+        {f"model.layers.0.linear_attn.in_proj_{name}.output": of.chunk(ranks, 1)[rank] for name, of in fused.items()}
+        for rank in range(ranks)
+    ]
+    taps = opened(tmp_path, shards, "vllm", spec=replace(SPEC, grouped_value_heads=True))
+    mixed = torch.cat([part.flatten(1) for part in (q, k, v)], 1)
+    assert_holds(taps, 0, {"linear_attn_qkv_mixed-0": mixed, "z-0": z, "beta-0": beta, "alpha-0": alpha})

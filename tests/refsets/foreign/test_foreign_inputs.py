@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from small_sets import fill
 
+from tapgate.model.spec import Streams
 from tapgate.refsets import Recorder
 from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.foreign.open import apply_map, open_taps
@@ -80,6 +81,9 @@ def test_shifted_pairing_gives_the_draft_the_next_tokens(tmp_path):
         open_taps(save(tmp_path / "b.npz", whole), SPEC, pairing="shifted")
     taps = open_taps(save(tmp_path / "c.npz", whole | {"draft.tokens": [6, 7, 9]}), SPEC, pairing="shifted")
     assert (taps.steps[1].tokens, taps.info.pairing, list(taps.names(1))) == ((6, 7, 9), "shifted", ["mtp_enorm-2"])
+    streams = save(tmp_path / "d.npz", {"tokens": TOKENS, "mtp_hnorm-2": X.repeat(1, 4)})
+    with pytest.raises(TapSetError, match=r"draft\.tokens"):
+        open_taps(streams, replace(SPEC, streams=Streams(4, 32)), pairing="shifted")
 
 
 @pytest.mark.parametrize(

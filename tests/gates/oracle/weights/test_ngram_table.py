@@ -27,8 +27,8 @@ def small(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("table") / "m.gguf", "F32", architecture="qwen4exp")
 
 
-def test_joined_tensors_equal_those_of_the_gguf_file(small, tmp_path):
-    ours, saved = Weights(small, "cpu"), Weights(open_model(export(small, tmp_path)), "cpu")
+def test_joined_tensors_equal_those_of_the_gguf_file(small, tmp_path, device):
+    ours, saved = Weights(small, device.name), Weights(open_model(export(small, tmp_path)), device.name)
     rows = torch.randperm(small.spec.ngram.rows, generator=torch.Generator().manual_seed(0)).repeat(2)
     assert torch.equal(saved.rows(TABLE, rows), ours.rows(TABLE, rows))
     assert torch.equal(saved.whole("blk.3.nextn.eh_proj.weight"), ours.whole("blk.3.nextn.eh_proj.weight"))
