@@ -123,7 +123,7 @@ class Exact:
     ) -> Estimate:
         """Keys and values come as runs of consecutive rows. Only the error model reads those rows' tokens."""
         k, v = (torch.cat([run.value for run in runs]) for runs in (keys, values))
-        return self.result(ops.attention(q.value, k, v, scale, selection and selection.visible))
+        return self.result(ops.attention(q.value, k, v, scale, selection.visible if selection else None))
 
     def choose_blocks(self, q: Estimate, keys: Estimate, seen: Tensor, used: int) -> Estimate:
         """Each row's best blocks, among as many as it has `seen`."""

@@ -128,7 +128,7 @@ class Rounded(Exact):
     ) -> Estimate:
         k, v = (self._cached(torch.cat([run.value for run in runs])) for runs in (keys, values))
         operands = self.precision.attention_operands if self._casts.attention_operands else torch.float32
-        weights = ops.attention_weights(cast(q.value, operands), k, scale, selection and selection.visible)
+        weights = ops.attention_weights(cast(q.value, operands), k, scale, selection.visible if selection else None)
         return self.result(self._engine.summed(ops.weighted_values(cast(weights, operands), v)))
 
     def choose_blocks(self, q: Estimate, keys: Estimate, seen: Tensor, used: int) -> Estimate:

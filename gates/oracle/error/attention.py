@@ -110,7 +110,7 @@ def _attend(
 ) -> Estimate:
     """q [R, group, D] over one KV head's k and v [T, D]. `kinds` [T] numbers the distinct tokens."""
     scores = _scores(q.map(lambda x: x.transpose(0, 1)), k, scale, precision)
-    log = ops.hide_future(scores.value, selection and selection.visible).log_softmax(-1)
+    log = ops.hide_future(scores.value, selection.visible if selection else None).log_softmax(-1)
     p = log.exp()
     o = p @ v.value
     v_squares, o_squares = v.value.square(), o.square()
