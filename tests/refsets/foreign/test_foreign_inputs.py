@@ -1,18 +1,24 @@
 import json
 import os
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from safetensors.torch import save_file
 from small_sets import fill
 
+from tapgate.gates.oracle.forward import Oracle
+from tapgate.model.file import open_model
 from tapgate.model.spec import Streams
 from tapgate.refsets import Recorder
+from tapgate.refsets.defaults import MODEL
 from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.foreign.open import apply_map, open_taps
 from tapgate.refsets.steps import Step
+from tapgate.tools.cli import main
 from tapgate.tools.fixture import PRESETS
 
 SPEC = replace(PRESETS["tiny"].spec, width=4, key_heads=2, value_heads=6, delta_dim=3, heads=2, head_dim=3)
@@ -233,3 +239,20 @@ def test_other_orders_become_ours():
         assert torch.equal(mapped(name, given, theirs).flatten(), ours.flatten()), name
     assert torch.equal(mapped("Qcur-1", state[None, :3].transpose(1, 2), {"heads_first": ["Qcur"]})[0], state[:3])
     assert mapped("q_conv_predelta-0", heads, theirs).numel() == heads.numel()  # copies that differ are not hidden
+
+
+@pytest.mark.parametrize(("text", "code"), [("caf\udce9", 0), ("\ud800", 2)])
+def test_a_surrogate_in_a_manifest_reaches_every_report_or_is_named(tmp_path, text, code):
+    """The first is how Python spells a Latin-1 file name."""
+    tokens, name = [1, 2, 3], os.fsdecode(b"caf\xe9.npz")
+    step = Step("trunk", 0, tuple(tokens), (0, 1, 2), 3)
+    taps = Oracle(open_model(MODEL)).run([step])
+    save(tmp_path / name, {"attn_norm-0": taps.read(0, "attn_norm-0").float(), "caf\xe9": X})
+    steps = [{"tokens": tokens, "file": name}]
+    (listed := tmp_path / os.fsdecode(b"caf\xe9.json")).write_text(
+        json.dumps({"producer": {"name": text}, "steps": steps})
+    )
+    reports = ["--html", tmp_path / "r.html", "--junit", tmp_path / "r.xml", "--json"]
+    result = CliRunner().invoke(main, ["compare", str(listed), "--precision", "f32", "--no-blind-spots", *reports])
+    assert result.exit_code == code, result.output
+    assert ElementTree.parse(tmp_path / "r.xml") if code == 0 else "lone surrogate" in result.output
