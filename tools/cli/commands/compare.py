@@ -55,7 +55,7 @@ PROGRESS_EVERY = 1.0  # seconds
     metavar="auto|none|fp8,...",
     help="How the engine quantizes the inputs of a checkpoint's FP8 and NVFP4 matmuls.  [default: auto]",
 )
-@click.option("--names", type=options.PATH, metavar="FILE", help="Name map: other tap names and head orders.")
+@click.option("--names", type=options.PATH, metavar="FILE", help="Name map, or the preset vllm or sglang.")
 @click.option("--batch-invariant", is_flag=True, help="Rows with the same history must have the same bits.")
 @click.option("--waive", multiple=True, metavar="PATTERN", help="Report this tap or known fault, but do not fail.")
 @click.option("--allow-unjudged", is_flag=True, help="Pass a run that is inconclusive.")
@@ -77,8 +77,8 @@ def command(
 ) -> None:
     """Gate another engine's taps.
 
-    TAPS is a tap set, a safetensors or .npz file, or a folder of .npy files. Each tap is checked against its own
-    inputs, and with --refset also against llama.cpp's. A flag outranks what the taps declare.
+    TAPS is a tap set, a dump of vLLM or SGLang, a safetensors, .npz or .pt file, or a folder of .npy files. Each tap is
+    checked against its own inputs, and with --refset also against llama.cpp's. A flag outranks what the taps declare.
 
     With --llama or --engine in place of TAPS, that engine is run and recorded first.
     """
