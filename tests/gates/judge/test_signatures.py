@@ -49,6 +49,7 @@ EXPECTED = {
     "second prompt chunk ignores the carried state": ("conv", 2),
     "a reused slot inherits its old state": ("state", 8),
 }
+[AS_TILED] = (fault for fault in FAULTS if fault.id == "value_heads_read_as_tiled")  # only qwen3next can have it
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,7 @@ def is_layer_output(name):
 
 @pytest.mark.parametrize(
     "fault",
-    [fault for fault in FAULTS if fault not in qwen4exp.FAULTS],
+    [fault for fault in FAULTS if fault not in (*qwen4exp.FAULTS, AS_TILED)],
     ids=lambda fault: f"{fault.title} ({fault.ops[0]})",
 )
 def test_a_known_fault_fails_at_its_tap_and_is_named(fault, model, judge):
@@ -89,6 +90,12 @@ def test_a_known_fault_fails_at_its_tap_and_is_named(fault, model, judge):
     assert op in failure.tap if op in ("state", "conv") else failure.tap.partition("-")[0] == op
     assert at in (None, failure.step)
     assert fault.title in failure.matches and len(failure.matches) <= 2
+
+
+def test_grouped_value_heads_read_as_tiled_are_named(tmp_path):
+    model = tiny_model(tmp_path / "m.gguf", architecture="qwen3next", delta_dim=32)
+    failure = Judge(model).judge(Run(run_graph(model, STEPS[:1], AS_TILED.inject(model)[0]), F32))[0].failure
+    assert (failure.tap, failure.matches) == ("attn_output-0", (AS_TILED.title,))
 
 
 def test_layer_outputs_alone_name_the_layer_and_the_fault(model, judge):

@@ -4,6 +4,7 @@ python -m tapgate.tools.dev.sensitivity [-m MODEL] [--rows 128] [--precision bf1
 """
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +13,9 @@ import click
 import joblib
 
 from tapgate.gates.judge.diagnose.messages import percent
-from tapgate.gates.judge.diagnose.signatures import FAULTS, KNOWN_FAULTS
-from tapgate.gates.judge.diagnose.signatures.fault import Fault
+from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.gates.judge.pooled.probes import has_gain
+from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Yarn
@@ -42,19 +43,22 @@ def _gain_lines(trials: Sequence[Trial], parallel: joblib.Parallel) -> Iterator[
     yield f"\nA clean run claimed more than was caught at: {', '.join(broken) or 'no op'}\n"
 
 
-def _known_fault_lines(trials: Sequence[Trial], fixture: Path, parallel: joblib.Parallel) -> Iterator[str]:
-    def able(trial: Trial, fault: Fault) -> Trial:
-        return trial if fault.changed_nodes(trial.model) else replace(trial, path=fixture)
-
-    jobs = [(able(trial, fault), index) for index, fault in enumerate(FAULTS) for trial in trials]
-    verdicts = list(parallel(joblib.delayed(known_fault_verdicts)(*job) for job in jobs))
+def _known_fault_lines(trials: Sequence[Trial], folder: Path, parallel: joblib.Parallel) -> Iterator[str]:
+    """A fault that the model cannot have is tried on a fixture that can, if there is one."""
+    models = [
+        trials[0].model,
+        tiny_model(folder / "a.gguf", vocab=1024, value_heads=6, delta_dim=32, rope_dims=32, yarn=Yarn(4, 64)),
+        tiny_model(folder / "b.gguf", vocab=1024, architecture="qwen3next"),
+    ]
+    able = {index: [model for model in models if form.changed_nodes(model)] for index, form in enumerate(FAULTS)}
+    jobs = [(replace(trial, path=able[index][0].path), index) for index in able if able[index] for trial in trials]
+    results = parallel(joblib.delayed(known_fault_verdicts)(*job) for job in jobs)
+    verdicts: dict[str, dict[Precision, list[list[str]]]] = defaultdict(lambda: defaultdict(list))
+    for (trial, index), result in zip(jobs, results, strict=True):
+        verdicts[FAULTS[index].title][trial.precision].append(result)
     yield from _heading(["Known fault"], trials)
-    for fault in dict.fromkeys(form.id for form in FAULTS):
-        cells = []
-        for column in range(len(trials)):
-            forms = [verdicts[index * len(trials) + column] for index, form in enumerate(FAULTS) if form.id == fault]
-            cells.append(" / ".join(min(level) for level in zip(*forms, strict=True)))  # the worst form's
-        yield _row(KNOWN_FAULTS[fault].title, *cells)
+    for title, cells in verdicts.items():  # a fault with several forms gets the worst form's verdict
+        yield _row(title, *(" / ".join(map(min, zip(*forms, strict=True))) for forms in cells.values()))
 
 
 def _heading(columns: list[str], trials: Sequence[Trial]) -> list[str]:
@@ -80,11 +84,7 @@ def command(model: ModelFile, rows: int, precisions: Sequence[str], only: str | 
     for line in _gain_lines(trials, parallel) if only != "known" else ():
         click.echo(line)
     with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
-        # For the faults that need other dimensions or types than the model's.
-        other = tiny_model(
-            Path(folder, "other.gguf"), vocab=1024, value_heads=6, delta_dim=32, rope_dims=32, yarn=Yarn(4, 64)
-        )
-        for line in _known_fault_lines(trials, other.path, parallel) if only != "gains" else ():
+        for line in _known_fault_lines(trials, Path(folder), parallel) if only != "gains" else ():
             click.echo(line)
 
 
