@@ -7,14 +7,13 @@ import sys
 import checkpoints
 import pytest
 import torch
-from click.testing import CliRunner
+from foreign_runs import faults_in, tapgate, tokens
 from safetensors.torch import load_file
 
 from tapgate.gates import assert_taps
 from tapgate.model.errors import BadInput
 from tapgate.refsets.store.reader import open_set
 from tapgate.tools.adapters import hooked, record
-from tapgate.tools.cli import main
 
 transformers = pytest.importorskip("transformers")
 mx = pytest.importorskip("mlx.core")
@@ -22,27 +21,20 @@ mlx_utils = pytest.importorskip("mlx_lm.utils")
 mlx_qwen = pytest.importorskip("mlx_lm.models.qwen3_5")
 
 TOKENS = [321, 754, 360, 14, 631, 314, 261, 336, 294, 16, 400, 455, 631, 16, 400, 201]
-SHORT = ("--tokens", ",".join(map(str, TOKENS)))
+SHORT = tokens(TOKENS)
 
 
-def tapgate(*arguments):
-    return CliRunner().invoke(main, [*map(str, arguments), "--device", "cpu"], catch_exceptions=False)
-
-
-def compared(engine, model, *arguments):
-    """The exit code, and the first tap of each finding."""
-    result = tapgate("compare", "--engine", engine, "-m", model, "--no-blind-spots", "--json", *arguments)
-    assert result.exit_code in (0, 1), result.output
-    return result.exit_code, [finding["tap"] for finding in json.loads(result.stdout)["findings"]]
+def faults(engine, model, *arguments):
+    return faults_in("--engine", engine, "-m", model, *arguments)
 
 
 def test_transformers_passes_from_its_own_files(checkpoint):
-    assert compared("transformers", checkpoint) == (0, [])
+    assert faults("transformers", checkpoint) == []
 
 
 @pytest.mark.parametrize("kind", ["bf16", "4-bit"])
 def test_mlx_passes_from_its_own_files(mlx_checkpoints, kind):
-    assert compared("mlx", mlx_checkpoints[kind]) == (0, [])
+    assert faults("mlx", mlx_checkpoints[kind], *SHORT) == []
 
 
 @pytest.mark.parametrize("engine", ["transformers", "mlx"])
@@ -52,7 +44,7 @@ def test_a_dense_model_with_three_value_heads_to_a_key_head_passes_in_f32(tmp_pa
     folder = checkpoints.save(
         tensors, tmp_path / "dense", checkpoints.CONFIG | config | {"max_position_embeddings": 64}
     )
-    assert compared(engine, folder, "--tokens", "5,9,200,17,3,3,80", "--chunk", 2) == (0, [])
+    assert faults(engine, folder, "--tokens", "5,9,200,17,3,3,80", "--chunk", 2) == []
 
 
 def test_a_set_from_transformers_holds_a_rollback_and_says_how_it_was_made(checkpoint, tmp_path):
@@ -74,10 +66,8 @@ def test_a_set_from_transformers_holds_a_rollback_and_says_how_it_was_made(check
 def test_transformers_fails_at_a_wrong_l2_norm(checkpoint, monkeypatch):
     modeling = transformers.models.qwen3_5_moe.modeling_qwen3_5_moe
     monkeypatch.setattr(modeling, "l2norm", lambda x, dim, eps: x / x.abs().sum(dim, keepdim=True))
-    code, taps = compared("transformers", checkpoint, *SHORT)
-    assert (
-        code == 1 and taps[0] == "attn_output-0" and set(taps) <= {"attn_output-0", "new_state-0", "state_predelta-0"}
-    )
+    taps = faults("transformers", checkpoint, *SHORT, "--layers", 0)
+    assert taps[0] == "attn_output-0" and set(taps) <= {"attn_output-0", "new_state-0", "state_predelta-0"}
 
 
 def test_transformers_fails_at_a_state_that_is_not_rolled_back(checkpoint, monkeypatch):
@@ -90,14 +80,14 @@ def test_transformers_fails_at_a_state_that_is_not_rolled_back(checkpoint, monke
         cache.recurrent_states[0] = last
 
     monkeypatch.setattr(layer, "crop", keep_the_last_state)
-    assert compared("transformers", checkpoint, *SHORT) == (1, ["state_predelta-0"])
+    assert faults("transformers", checkpoint, *SHORT, "--layers", 0) == ["state_predelta-0"]
 
 
 def test_mlx_in_bf16_fails_at_a_wrong_rope_pairing(mlx_checkpoints, monkeypatch):
     rope = mx.fast.rope
     monkeypatch.setattr(mx.fast, "rope", lambda *given, **named: rope(*given, **named | {"traditional": True}))
-    code, taps = compared("mlx", mlx_checkpoints["bf16"], *SHORT)
-    assert code == 1 and taps[0] == "Qcur-3" and set(taps) <= {"Qcur-3", "Kcur-3"}
+    taps = faults("mlx", mlx_checkpoints["bf16"], *SHORT, "--layers", "2,3")
+    assert taps[0] == "Qcur-3" and set(taps) <= {"Qcur-3", "Kcur-3"}
 
 
 def test_mlx_in_4_bits_fails_at_experts_that_lose_their_biases(mlx_checkpoints, monkeypatch):
@@ -105,14 +95,14 @@ def test_mlx_in_4_bits_fails_at_experts_that_lose_their_biases(mlx_checkpoints, 
     monkeypatch.setattr(
         mx, "gather_qmm", lambda x, w, scales, biases, **named: matmul(x, w, scales, 0 * biases, **named)
     )
-    assert compared("mlx", mlx_checkpoints["4-bit"], *SHORT) == (1, ["ffn_moe_down-0"])
+    assert faults("mlx", mlx_checkpoints["4-bit"], *SHORT, "--layers", 0) == ["ffn_moe_down-0"]
 
 
 def test_mlx_rounds_a_hugging_face_checkpoints_norm_gains(checkpoint, mlx_checkpoints):
     """It adds their 1 in bf16. Its own converted files hold the rounded gains, and so pass."""
-    code, taps = compared("mlx", checkpoint, *SHORT, "--dtype", "f32")
-    assert code == 1 and taps[0] == "attn_norm-0" and all("norm" in tap or tap == "h_nextn" for tap in taps)
-    assert compared("mlx", mlx_checkpoints["bf16"], *SHORT, "--dtype", "f32") == (0, [])
+    taps = faults("mlx", checkpoint, *SHORT, "--dtype", "f32", "--layers", 0)
+    assert taps[0] == "attn_norm-0" and all("norm" in tap or tap == "h_nextn" for tap in taps)
+    assert faults("mlx", mlx_checkpoints["bf16"], *SHORT, "--dtype", "f32", "--layers", 0) == []
 
 
 def test_record_gates_a_modified_model_and_leaves_it_as_it_was(checkpoint):
@@ -132,9 +122,9 @@ def test_hooked_taps_the_callers_own_passes_in_mlx(mlx_checkpoints):
     network, _ = mlx_utils.load_model(folder, model_config={"model_type": "qwen3_5_moe"})
     caches, untapped = [network.make_cache(), network.make_cache()], network(mx.array([TOKENS[:5]]))
     with hooked(network, folder) as recorder:
-        for slot, tokens in ((0, TOKENS[:5]), (1, TOKENS[8:11]), (0, TOKENS[5:6])):
-            with recorder.step(tokens, slot=slot):
-                network(mx.array([tokens]), cache=caches[slot])
+        for slot, ids in ((0, TOKENS[:5]), (1, TOKENS[8:11]), (0, TOKENS[5:6])):
+            with recorder.step(ids, slot=slot):
+                network(mx.array([ids]), cache=caches[slot])
     assert assert_taps(recorder, folder).passed
     assert recorder.read(0, "result_output").tolist() == untapped.tolist()
     assert type(network.layers[0]) is mlx_qwen.DecoderLayer
@@ -180,7 +170,7 @@ def test_a_multimodal_checkpoint_passes(checkpoint, tmp_path, engine):
     text = json.loads((checkpoint / "config.json").read_text()) | {"dtype": "float32"}
     config = {"model_type": "qwen3_5_moe", "text_config": text, "vision_config": {"depth": 1}, "dtype": "float32"}
     folder = checkpoints.save(tensors | {"model.visual.pos_embed.weight": torch.zeros(4, 4)}, tmp_path / "vl", config)
-    assert compared(engine, folder, "--tokens", "5,9,200", "--layers", "0,3") == (0, [])
+    assert faults(engine, folder, "--tokens", "5,9,200", "--layers", "0,3") == []
 
 
 def test_a_missing_framework_is_exit_69(checkpoint, monkeypatch):

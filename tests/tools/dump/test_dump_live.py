@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from gguf import GGUFReader, GGUFValueType, GGUFWriter
+from foreign_runs import recorded
+from gguf import GGUFReader
+from gguf_edits import fuse_all
+from llama_builds import editable
 from small_sets import tree
 
 from tapgate.gates.judge import Judge, Run
 from tapgate.gates.oracle.error.precision import LLAMA_CPP
 from tapgate.model.file import open_model
-from tapgate.refsets import Recorder, defaults
+from tapgate.refsets import defaults
 from tapgate.refsets.store.reader import open_set
 from tapgate.tools.cli import main
 from tapgate.tools.dump.catalog import all_taps
@@ -130,43 +133,15 @@ def test_a_draft_from_its_own_file_is_the_one_dumped(tmp_path):
         assert torch.equal(both.read(index, name), taps.read(index, name))
 
 
-def write_fused(source, path):
-    """The same model with each attention layer's q, k and v in one tensor, and the experts' gate and up in another."""
-    reader, writer = GGUFReader(source), GGUFWriter(path, "qwen35moe")
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
-            inner = field.types[1] if field.types[0] == GGUFValueType.ARRAY else None
-            writer.add_key_value(key, field.contents(), field.types[0], inner)
-    types = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
-    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
-    for whole, stems in (("attn_qkv", "attn_q attn_k attn_v"), ("ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps")):
-        for layer in range(3):
-            if parts := [tensors.pop(n) for stem in stems.split() if (n := f"blk.{layer}.{stem}.weight") in tensors]:
-                tensors[f"blk.{layer}.{whole}.weight"] = np.concatenate(parts, -2)
-    for name, data in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=types.get(name))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def test_fused_tensors_give_the_same_taps(tmp_path):
-    write_fused(tiny_model(tmp_path / "plain.gguf", types="F32").path, tmp_path / "fused.gguf")
+    file = editable(tiny_model(tmp_path / "plain.gguf", types="F32").path)
+    fuse_all(file)
+    file.write(tmp_path / "fused.gguf")
     plain, fused = (dumped(tmp_path / name, "-m", tmp_path / f"{name}.gguf", *PROMPT) for name in ("plain", "fused"))
     for index in range(4):
         assert set(fused.names(index)) == set(plain.names(index))
         for name in plain.names(index):
             torch.testing.assert_close(fused.read(index, name), plain.read(index, name), rtol=1e-3, atol=1e-3)
-
-
-def recorded(folder, steps, pairing=None):
-    recorder = Recorder(pairing=pairing)
-    for tokens, details in steps:
-        with recorder.step(tokens, **details):
-            recorder.tap("anything", torch.zeros(1))
-    recorder.save(folder)
-    return recorder
 
 
 def test_like_follows_slots_rollbacks_and_restarts(tmp_path):

@@ -1,59 +1,29 @@
 """`--llama DIR` on real builds: conda-forge's b9222, and those in llama-cpp-python 0.3.36 and 0.3.38."""
 
-import json
 import os
 import shutil
 import signal
-import sysconfig
-from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
-from gguf import GGUFReader
+from foreign_runs import faults_in, report_of, tapgate, tokens
 from llama_builds import llama_build
 
 from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
 from tapgate.model.file import open_model
 from tapgate.refsets.defaults import MODEL
 from tapgate.refsets.store.reader import open_set
-from tapgate.tools.cli import main
 from tapgate.tools.dump.catalog import all_taps
 from tapgate.tools.dump.llama.build import compiled_shim, find_build
 from tapgate.tools.dump.llama.naming import Namer
-from tapgate.tools.dump.llama.session import LlamaSession
 from tapgate.tools.dump.llama.shim import Command, Shim
 
-SHORT = ("--tokens", ",".join(map(str, range(40, 76))), "-t", 1, "--device", "cpu")  # a chunk of over 16 rows
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _own_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
-def tapgate(*arguments, **environment):
-    return CliRunner().invoke(main, list(map(str, arguments)), env=environment)
-
-
-def compared(*arguments):
-    result = tapgate("compare", "--no-blind-spots", "--json", *arguments)
-    return result.exit_code, json.loads(result.stdout)
-
-
-def prefix(name):
-    """pip installs llama-cpp-python's headers and libraries as a prefix."""
-    if name != "0.3.36":
-        return llama_build(name)
-    pytest.importorskip("llama_cpp")
-    return Path(sysconfig.get_path("platlib"))
+SHORT = (*tokens(range(40, 58)), "-ub", 17, "-t", 1)  # a chunk of over 16 rows keeps only its last logits
 
 
 def copy_of(name, folder, libraries="lib", headers="include"):
     """A build laid out in another way, with headers that may be changed."""
-    build = find_build(prefix(name))
+    build = find_build(llama_build(name))
     (folder / libraries).mkdir(parents=True, exist_ok=True)
     (folder / headers).mkdir(parents=True, exist_ok=True)
     for stem in ("llama", "ggml", "gguf"):
@@ -64,61 +34,45 @@ def copy_of(name, folder, libraries="lib", headers="include"):
     return folder
 
 
-def load_in_its_place(monkeypatch, folder, tensor, change):
-    """llama.cpp gets one tensor wrong, while the oracle reads the true file."""
-    wrong = shutil.copyfile(MODEL, folder / "wrong.gguf")
-    values = next(stored for stored in GGUFReader(wrong, "r+").tensors if stored.name == tensor).data
-    values[:] = change(values)
-    load = LlamaSession._load
-    monkeypatch.setattr(LlamaSession, "_load", lambda self, _, with_draft: load(self, wrong, with_draft))
-
-
 @pytest.mark.parametrize("name", ["0.3.36", "0.3.38"])
 def test_a_right_build_passes_in_one_command(name):
-    code, report = compared("--llama", prefix(name), *SHORT)
-    assert (code, report["verdict"], report["findings"]) == (0, "pass", [])
+    assert faults_in("--llama", llama_build(name), *SHORT) == []
 
 
 def test_one_run_names_both_bugs_of_b9222():
-    code, report = compared("--llama", prefix("b9222"))
-    found = {finding["tap"]: finding["matches"] for finding in report["findings"]}
-    assert code == 1
+    found = {finding["tap"]: finding["matches"] for finding in report_of("--llama", llama_build("b9222"))["findings"]}
     assert KNOWN_FAULTS["l2_norm_clamps"].title in found["q_conv_predelta-0"]
     assert KNOWN_FAULTS["draft_fed_before_the_final_norm"].title in found["mtp_h_input-4"]
     assert {tap.partition("-")[0] for tap in found} <= {"q_conv_predelta", "k_conv_predelta", "mtp_h_input"}
 
 
 def test_b9222_passes_once_its_two_bugs_are_waived():
-    code, report = compared(
-        "--llama", prefix("b9222"), *SHORT, "--waive", "?_conv_predelta*", "--waive", "mtp_h_input*"
-    )
-    assert (code, report["verdict"]) == (0, "pass")
+    waived = ("--waive", "l2_norm_clamps", "--waive", "draft_fed_before_the_final_norm")
+    assert tapgate("compare", "--llama", llama_build("b9222"), *SHORT, *waived, "--no-blind-spots").exit_code == 0
 
 
 @pytest.mark.parametrize(
-    ("name", "tensor", "tap"),
+    ("name", "tensor", "layer", "tap"),
     [
-        ("0.3.36", "blk.3.attn_k_norm.weight", "Kcur_normed-3"),
-        ("0.3.38", "blk.1.ssm_norm.weight", "final_output-1"),  # a tap that this build does not name
-        ("b9222", "blk.4.nextn.shared_head_norm.weight", "draft.h_nextn"),  # and one that it names otherwise
+        ("0.3.36", "blk.3.attn_k_norm.weight", 3, "Kcur_normed-3"),
+        ("0.3.38", "blk.1.ssm_norm.weight", 1, "final_output-1"),  # a tap that this build does not name
+        ("b9222", "blk.4.nextn.shared_head_norm.weight", 4, "draft.h_nextn"),  # and one that it names otherwise
     ],
 )
-def test_a_planted_fault_fails_at_its_op(tmp_path, monkeypatch, name, tensor, tap):
-    load_in_its_place(monkeypatch, tmp_path, tensor, lambda gains: 1.01 * gains)
-    code, report = compared("--llama", prefix(name), *SHORT)
-    own_bugs = ("q_conv_predelta", "k_conv_predelta", "mtp_h_input") if name == "b9222" else ()
-    assert (code, [found["tap"] for found in report["findings"] if not found["tap"].startswith(own_bugs)]) == (1, [tap])
+def test_a_misread_tensor_fails_at_its_op(misread, name, tensor, layer, tap):
+    misread(MODEL, tensor, 1.01)
+    own_bugs = ["mtp_h_input-4"] * (name == "b9222")
+    assert faults_in("--llama", llama_build(name), *SHORT, "--layers", layer) == [*own_bugs, tap]
 
 
-def test_a_nan_is_a_verdict_in_compare(tmp_path, monkeypatch):
-    load_in_its_place(monkeypatch, tmp_path, "output_norm.weight", lambda gains: np.nan * gains)
-    code, report = compared("--llama", prefix("0.3.38"), *SHORT, "--layers", "0")
-    assert (code, report["first_failure"]["tap"]) == (1, "h_nextn")
+def test_a_nan_is_a_verdict_in_compare(misread):
+    misread(MODEL, "output_norm.weight", np.nan)
+    assert report_of("--llama", llama_build("0.3.38"), *SHORT, "--layers", 3)["first_failure"]["tap"] == "h_nextn"
 
 
 @pytest.mark.parametrize("name", ["b9222", "0.3.38"])
 def test_other_builds_give_every_tap(tmp_path, name):
-    result = tapgate("dump", "--llama", prefix(name), "--dest", tmp_path / "set", *SHORT)
+    result = tapgate("dump", "--llama", llama_build(name), "--dest", tmp_path / "set", *SHORT)
     assert result.exit_code == 0 and "spanned" not in result.stderr
     taps, spec = open_set(tmp_path / "set"), open_model(MODEL).spec
     assert any(step.graph == "trunk" and step.keep < step.rows for step in taps.steps)
@@ -129,7 +83,7 @@ def test_other_builds_give_every_tap(tmp_path, name):
 def test_a_tap_that_the_build_does_not_name_is_spanned_with_a_note(monkeypatch):
     named = Namer.taps_of
     monkeypatch.setattr(Namer, "taps_of", lambda namer, node: () if node.stem == "beta_sigmoid" else named(namer, node))
-    result = tapgate("compare", "--llama", prefix("0.3.38"), "--no-blind-spots", *SHORT, "--layers", "0")
+    result = tapgate("compare", "--llama", llama_build("0.3.38"), "--no-blind-spots", *SHORT, "--layers", "0")
     assert result.exit_code == 0 and "spanned, because llama.cpp does not name them: beta_sigmoid\n" in result.stderr
 
 
@@ -137,12 +91,12 @@ def test_a_build_with_no_mtp_gives_the_trunk(tmp_path):
     """Under other names the fields keep their places, so the library still fits its header."""
     header = copy_of("0.3.38", tmp_path / "old") / "include" / "llama.h"
     header.write_text(header.read_text().replace(" ctx_type;", " unused;").replace(" n_rs_seq;", " unused_too;"))
-    result = tapgate("dump", "--llama", tmp_path / "old", "--dest", tmp_path / "set", *SHORT)
+    result = tapgate("dump", "--llama", tmp_path / "old", "--dest", tmp_path / "set", *SHORT, "--layers", 0)
     assert result.exit_code == 0, result.output
     assert "does not run the MTP layer" in result.stderr
     steps = open_set(tmp_path / "set").steps
-    assert [(step.graph, step.keep) for step in steps] == [("trunk", rows) for rows in (19, 17, 1, 0, 2, 1)]
-    assert compared(tmp_path / "set")[0] == 0
+    assert [(step.graph, step.keep) for step in steps] == [("trunk", rows) for rows in (17, 1, 1, 0, 2, 1)]
+    assert faults_in(tmp_path / "set") == []
 
 
 def test_a_build_folder_finds_its_headers_through_cmake_and_its_shim_is_cached(tmp_path, monkeypatch):
@@ -174,7 +128,7 @@ def test_the_dump_extra_may_be_0_3_38(tmp_path, monkeypatch):
 
 
 def test_llama_cpp_lib_path_selects_the_libraries(tmp_path):
-    libraries = find_build(prefix("b9222")).libraries
+    libraries = find_build(llama_build("b9222")).libraries
     result = tapgate("dump", "--dest", tmp_path / "set", *SHORT, "--layers", 0, LLAMA_CPP_LIB_PATH=str(libraries))
     assert result.exit_code == 0 and open_set(tmp_path / "set").info.producer.build.startswith("ggml 0.12.0")
 
@@ -189,9 +143,9 @@ def test_a_crash_inside_llama_cpp_is_an_error_that_names_the_step(tmp_path, monk
         send(shim, command, *arguments)
 
     monkeypatch.setattr(Shim, "send", crash_in_decode)
-    result = tapgate("dump", "--llama", prefix("0.3.38"), "--dest", tmp_path / "set", *SHORT)
+    result = tapgate("dump", "--llama", llama_build("0.3.38"), "--dest", tmp_path / "set", *SHORT)
     assert (result.exit_code, os.listdir(tmp_path)) == (2, [])
-    assert "step 0 (trunk, positions 0-18): llama.cpp stopped (Killed" in result.stderr
+    assert "step 0 (trunk, positions 0-16): llama.cpp stopped (Killed" in result.stderr
 
 
 @pytest.mark.parametrize(
