@@ -46,6 +46,7 @@ class Rule:
     ggml_op: str = ""
     first: str = ""
     second: str = ""
+    after: str = ""  # the stem of a node of the same layer that must have come before
     nth: int | None = None  # among the layer's nodes that fit, from 0
     when: Callable[[GgmlNode, Sizes], bool] = lambda node, sizes: True
     read: Reader = whole
@@ -72,16 +73,18 @@ class Namer:
         self._rules, self._sizes = graph.rules, Sizes(spec, step.start, step.rows, sequences)
         self._draft = step.graph == "draft"
         self._layer = -1  # of the last node
+        self._seen: set[tuple[str, int]] = set()  # stems, with their layers
         self._fitted: Counter[tuple[Rule, int]] = Counter()
 
     def taps_of(self, node: GgmlNode) -> Iterator[Found]:
         self._layer, renamed = self._layer_of(node), False
         for rule in self._rules:
-            if rule.fits(node, self._sizes):
+            if rule.fits(node, self._sizes) and (not rule.after or (rule.after, self._layer) in self._seen):
                 renamed |= bool(rule.name)
                 if rule.op and rule.nth in (None, self._fitted[rule, self._layer]):
                     yield from self._found(rule.op, rule.read, node)
                 self._fitted[rule, self._layer] += 1
+        self._seen.add((node.stem, self._layer))
         if not renamed:
             yield from self._found(node.stem, whole, node)
 

@@ -32,8 +32,11 @@ def _state_size(sizes: Sizes) -> int:
 
 def _stores_newest_state(node: GgmlNode, sizes: Sizes) -> bool:
     """The cache holds each sequence's newest state first, and then the older ones that a rollback returns to."""
-    stored = node.viewed.stem == "cache_s" and node.first.op != "GET_ROWS"
-    return stored and node.offset < sizes.sequences * _state_size(sizes)
+    return node.viewed.stem == "cache_s" and node.offset < sizes.sequences * _state_size(sizes)
+
+
+def _newest_state(node: GgmlNode, sizes: Sizes) -> np.ndarray:
+    return node.read_first(_state_size(sizes))
 
 
 def _fused_keys(node: GgmlNode, sizes: Sizes) -> np.ndarray:
@@ -45,7 +48,8 @@ _DELTA = (
     Rule(None, name="conv_states|conv_state_last|new_state|final_output"),
     Rule("conv_states", ggml_op="SSM_CONV", read=lambda node, sizes: _window_before(node.first, sizes)),
     Rule("conv_state_last", ggml_op="SSM_CONV", read=lambda node, sizes: _window_after(node.first, sizes)),
-    Rule("new_state", ggml_op="CPY", when=_stores_newest_state, read=lambda n, s: n.read_first(_state_size(s))),
+    # An earlier copy into the cache moves other sequences' states.
+    Rule("new_state", ggml_op="CPY", after="conv_output_silu", when=_stores_newest_state, read=_newest_state),
     Rule("final_output", ggml_op="MUL_MAT", first="ssm_out", read=_second_operand),
 )
 _ATTENTION = (

@@ -47,7 +47,7 @@ def test_one_run_names_both_bugs_of_b9222():
 
 
 def test_b9222_passes_once_its_two_bugs_are_waived():
-    waived = ("--waive", "l2_norm_clamps", "--waive", "draft_fed_before_the_final_norm")
+    waived = ("--waive", "l2_norm_clamps", "--waive", "mtp_h_input*")
     assert tapgate("compare", "--llama", llama_build("b9222"), *SHORT, *waived, "--no-blind-spots").exit_code == 0
 
 
