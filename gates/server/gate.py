@@ -27,6 +27,7 @@ def run(request: Request) -> GateResult:
     target = request.server
     if target is None:
         raise BadInput("the server gate needs a server: give --url")
+    request.model.following(target.conventions)  # a wrong name is refused before any request
     prompts = Prompts(request.model, request.seed)
     probe = prompts.take(4)
     api = connect(target.url, target, request.model, probe)

@@ -103,7 +103,7 @@ def _rows_allowed(rows: int, rank: int, samples: int) -> int:
 class Bands:
     """For one kind of error."""
 
-    def __init__(self, kind: str, imitated: Reals, floor: float, tail_floor: float, one_row_fails: bool = True) -> None:
+    def __init__(self, kind: str, imitated: Reals, floor: float, tail_floor: float, least_gross: float = 0) -> None:
         self.kind, self._samples = kind, len(imitated)
         ranked = np.sort(imitated)[::-1]
         self.typical = float(np.median(imitated))
@@ -113,13 +113,12 @@ class Bands:
             least = floor if share == SHARES_ABOVE[0] else max(floor, tail_floor)
             self._by_rank[rank] = max(pins.SERVER_NOISE_FACTOR * float(ranked[rank - 1]), least)
         self.narrowest = min(self._by_rank.values())
-        gross = max(pins.SERVER_GROSS_ERROR, 2 * max(self._by_rank.values()))
-        self._gross = [(gross, 0)] if one_row_fails else []
+        self.gross = max(pins.SERVER_GROSS_ERROR, 2 * max(self._by_rank.values()), least_gross)  # one row fails here
 
     def _limits(self, rows: int) -> list[tuple[float, int]]:
         """Each band that this many rows could fail, with the rows that it allows."""
         limits = [(band, _rows_allowed(rows, rank, self._samples)) for rank, band in self._by_rank.items()]
-        return [(band, allowed) for band, allowed in limits + self._gross if allowed < rows]
+        return [(band, allowed) for band, allowed in (*limits, (self.gross, 0)) if allowed < rows and band < math.inf]
 
     def excesses(self, errors: Reals) -> list[Excess]:
         ranked = np.sort(errors)[::-1]
@@ -145,7 +144,9 @@ class Noise:
         self.logprobs = Bands("logprob error", sizes(imitated.logprobs), pins.SERVER_FLOOR, tail_floor)
         # Most margins are 0, and the rest are near-ties: the difference of two logprobs' errors.
         floor = 2 * self.logprobs.narrowest
-        self.margins = Bands("margin", sizes(imitated.margins), floor, tail_floor, one_row_fails=not guessed_tokens)
+        # A row that rounding moves by nats may keep its best token, so the logprobs show that tail better.
+        gross = math.inf if guessed_tokens else self.logprobs.gross
+        self.margins = Bands("margin", sizes(imitated.margins), floor, tail_floor, gross)
 
     def worst(self, errors: Errors) -> Excess | None:
         """None if there are no rows."""

@@ -10,7 +10,7 @@ from tapgate.gates.server.target import APIS, KEY_VARIABLE, ServerTarget
 from tapgate.model.errors import BadInput
 from tapgate.refsets.source import KV_PRECISIONS, STATE_PRECISIONS
 from tapgate.refsets.steps import ACTIVATION_PRECISIONS
-from tapgate.tools.cli.options import Command
+from tapgate.tools.cli.options import Command, conventions_option
 
 # Each is a field of `ServerTarget`: its type, the name of its value, and its help.
 _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
@@ -40,7 +40,7 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
 
 
 def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+    return "--convention" if field == "conventions" else "--" + field.replace("_", "-")
 
 
 def _target(gates: tuple[str, ...], given: dict[str, Any]) -> ServerTarget | None:
@@ -61,8 +61,11 @@ def server_options(command: Command) -> Command:
     @functools.wraps(command)
     def with_server(*args: Any, **kwargs: Any) -> Any:
         given = {field: value for field in _OPTIONS if (value := kwargs.pop(field)) is not None}
+        if conventions := kwargs.pop("conventions"):
+            given["conventions"] = conventions
         return command(*args, server=_target(kwargs["gates"], given), **kwargs)
 
+    conventions_option(with_server)
     for field, (kind, metavar, text) in reversed(_OPTIONS.items()):
         click.option(_flag(field), type=kind, metavar=metavar, help=f"For `server`: {text}")(with_server)
     return with_server

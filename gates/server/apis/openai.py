@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -118,6 +119,19 @@ class MlxLm(TextPrompts):
     name = "mlx-lm's server"
     how_to_count_drafts = "mlx-lm's server reports none"
     how_to_cache = "start it with a --prompt-cache-size above 1"
+
+    @cached_property
+    def _served(self) -> set[Tokens]:
+        return set()
+
+    def _complete(self, query: Query) -> ServerCompletion:
+        """A prompt that is wholly in its cache kills its generation thread, so such a one is made a token longer."""
+        while tuple(self.tokenizer.encode(self.tokenizer.decode(query.prompt))) in self._served:
+            query = replace(query, prompt=query.prompt + query.prompt[:1])
+        completion = super()._complete(query)
+        if completion.tokens:
+            self._served.add(completion.text)
+        return completion
 
     def _extensions(self, query: Query) -> dict[str, Any]:
         return {"logprobs": True} | ({"top_logprobs": TOP} if query.logprobs else {})

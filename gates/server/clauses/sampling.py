@@ -82,6 +82,7 @@ def sampled_tokens_follow_the_distribution(
     figures = {
         "tokens": len(rows),
         "share_of_band": max(outside.ratio, *(abs(s.deviation) / s.band for s in (temperature, proposal))),
+        "temperature_tilt": temperature.tilt,
         "least_temperature_tilt": temperature.least_tilt,
         "least_proposal_tilt": proposal.least_tilt,
     }

@@ -7,7 +7,11 @@ from server_models import dense_checkpoint
 from server_processes import is_b9222, llama_server, llama_servers, mlx_server
 from server_verdicts import DRAFT_ON, FOR_ANY_SERVER, failed, passed, run_gate
 
+from tapgate.gates.server.apis import connect
 from tapgate.gates.server.clauses import consistency, draft_on, draft_right
+from tapgate.gates.server.prompts import Prompts
+from tapgate.gates.server.queries import Query
+from tapgate.gates.server.target import ServerTarget
 from tapgate.model.file import open_model
 from tapgate.refsets.defaults import MODEL
 
@@ -36,6 +40,7 @@ def assert_no_alarm(result, must_run):
     figures = result.data["rows"] | {key: result.data[key] for key in ("drafts", "sampling") if key in result.data}
     shares = (f"{name.split('_')[0]} {own['share_of_band']:.2f}" for name, own in figures.items() if own)
     print("shares of a band:", *shares)
+    print("error in 1 / temperature:", result.data.get("sampling", {}).get("temperature_tilt"))
     assert not failed(result)
     assert not [clause for clause in result.clauses if clause.name in must_run - passed(result)]
 
@@ -51,3 +56,12 @@ def test_llama_server(llama, seed):
 @each_seed
 def test_mlx_lm(mlx, seed):
     assert_no_alarm(run_gate(*mlx, seed=seed), FOR_ANY_SERVER | {consistency.CONCURRENT, consistency.CHUNKED})
+
+
+def test_mlx_lm_survives_a_prompt_that_is_wholly_in_its_cache(mlx):
+    url, model = mlx
+    api = connect(url, ServerTarget(url), model, (100,))
+    prompts = Prompts(model, 0)
+    texts = (api.complete(Query(prompts.take(6), 1)).text for _ in range(20))
+    cached = next(text for text in texts if tuple(api.tokenizer.encode(api.tokenizer.decode(text))) == text)
+    assert api.complete(Query(cached, 1)).tokens

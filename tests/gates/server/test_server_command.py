@@ -48,6 +48,8 @@ def test_command_writes_every_report_with_no_triton_no_engine_and_no_key(engine,
     [
         (["server"], "needs a server"),
         (["taps", "--precision", "bf16"], "--precision is for the server gate"),
+        (["taps", "--convention", "draft-norm=joint"], "--convention is for the server gate"),
+        (["server", "--url", "unused", "--convention", "draft-norm=none"], "there is no convention"),
         (["server", "taps", "--url", "unused"], "runs alone"),
     ],
 )
