@@ -16,11 +16,11 @@ from tapgate.tools.cli.console import notice, print_json_error
 
 # A summary here keeps `--help` from importing the command's module, tools/cli/commands/<name>.py.
 COMMANDS = {
-    "gate": "Run gates on the Triton engine.",
+    "gate": "Run gates on the Triton engine, a model file or a server.",
     "compare": "Gate another engine's taps.",
     "dump": "Record another engine's taps, and install them as a reference set.",
     "verify": "Check a set's manifest and hashes.",
-    "check": "Say from headers alone whether files can run and draft.",
+    "check": "Say from headers alone whether models can be judged and run.",
     "plan": "Give memory floors and placement from the header alone.",
     "generate": "Decode text, with or without the draft.",
     "bench": "Measure decode and prefill speed.",

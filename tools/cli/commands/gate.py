@@ -142,7 +142,7 @@ def command(
     output: Output,
     **flags: Any,
 ) -> None:
-    """Run gates on the Triton engine, or on a running server.
+    """Run gates on the Triton engine, a model file or a server.
 
     GATE is taps, schedule, sampling or placement (these four by default), mutants, gpu-tests, weights or server.
     With no GPU, the kernels run in Triton's interpreter.
