@@ -43,8 +43,12 @@ EXACT = Variant()
 class Oracle:
     """Runs any steps of the trunk and the draft. It can be used again, and keeps a small model's decoded weights."""
 
-    def __init__(self, model: ModelFile, device: str = "cpu", kept: int = 0) -> None:
-        """Variants share the decoding of each tensor of up to `kept` weights, which take 8 bytes each."""
+    def __init__(self, model: ModelFile, device: str = "cpu", kept: int = 0, elements: int | None = None) -> None:
+        """Variants share the decoding of each tensor of up to `kept` weights, which take 8 bytes each.
+
+        Each batch of rows decodes the weights again. Its widest tap has at most `elements`, if that is given.
+        """
+        self._elements = elements
         self._spec, self._weights = model.spec, Weights(model, device, kept=kept)
         self._stages = taps.stages(model.spec)
 
@@ -77,7 +81,7 @@ class Oracle:
         wanted = self._wanted(keep, [chunk for chunk in chunks if chunk.step is not None and steps[chunk.step].tapped])
         passes = [_Pass(self._weights, variant, wanted) for variant in variants]
         for stage in self._stages:
-            for batch in _batches(stage, chunks, self._weights.device.type):
+            for batch in _batches(stage, chunks, rows_at_once(stage, self._weights.device.type, self._elements)):
                 for node, together in in_order(stage, batch):
                     results = [each.compute(node.name, stage.layer, together) for each in passes]
                     for chunk in together:
@@ -137,13 +141,12 @@ def _context(weights: Weights, layer: int, chunks: Sequence[RowChunk], rounding:
     return Context(weights, layer, rounding.precision, chunks, rounding.arithmetic)
 
 
-def _batches(stage: Stage, chunks: Sequence[RowChunk], device: str) -> Iterator[list[RowChunk]]:
+def _batches(stage: Stage, chunks: Sequence[RowChunk], limit: int) -> Iterator[list[RowChunk]]:
     """Chunks to compute together. A chained draft step waits for the one before it, so they go by their depth."""
     depths: dict[RowChunk, int] = {}
     for chunk in chunks:
         if chunk.graph == stage.graph:
             depths[chunk] = (depths[chunk.earlier[-1].chunk] if chunk.earlier else 0) + chunk.chained
-    limit = rows_at_once(stage, device)
     for _, level in itertools.groupby(sorted(depths, key=depths.__getitem__), depths.__getitem__):
         batch: list[RowChunk] = []
         rows = 0

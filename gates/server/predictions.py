@@ -19,6 +19,7 @@ from tapgate.refsets.steps import Step
 
 CANDIDATES = 8  # the likeliest tokens of each variant, kept beside those that the server names
 LOGITS_AT_ONCE = 1 << 26
+ELEMENTS_AT_ONCE = 1 << 25  # of one tap. A whole round of 35B-A3B is then one batch, which decodes each layer once
 SHARED_WEIGHTS = 300_000_000  # variants share the decoding of tensors up to this size, such as the experts of 35B-A3B
 
 Result = TypeVar("Result")
@@ -39,7 +40,7 @@ class Predictor:
 
     def __init__(self, model: ModelFile, device: str, pairing: str, progress: Callable[[str], None]) -> None:
         self.model, self._device, self._pairing, self._progress = model, device, pairing, progress
-        self._oracle = Oracle(model, device, kept=SHARED_WEIGHTS)
+        self._oracle = Oracle(model, device, SHARED_WEIGHTS, ELEMENTS_AT_ONCE)
 
     def following(self, convention: str) -> "Predictor":
         return Predictor(self.model.following([convention]), self._device, self._pairing, self._progress)
@@ -89,7 +90,7 @@ class Predictor:
             if self._device == "cpu" or "out of memory" not in str(error):
                 raise
         self._progress("server: the GPU is too full, perhaps of the server, so the oracle runs on the CPU")
-        self._device, self._oracle = "cpu", Oracle(self.model, "cpu", kept=SHARED_WEIGHTS)
+        self._device, self._oracle = "cpu", Oracle(self.model, "cpu", SHARED_WEIGHTS, ELEMENTS_AT_ONCE)
         return compute()
 
     def _hidden(self, steps: Sequence[Step], variants: Sequence[Variant]) -> list[dict[Place, Tensor]]:

@@ -12,9 +12,9 @@ ELEMENTS_AT_ONCE = {"cuda": 1 << 21, "cpu": 1 << 24}
 LEAST_ROWS = 32
 
 
-def rows_at_once(stage: Stage, device: str) -> int:
+def rows_at_once(stage: Stage, device: str, elements: int | None = None) -> int:
     widest = max(math.prod(node.shape) for node in stage.nodes if not node.state)
-    return max(LEAST_ROWS, ELEMENTS_AT_ONCE[device] // widest)
+    return max(LEAST_ROWS, (elements or ELEMENTS_AT_ONCE[device]) // widest)
 
 
 def in_order(stage: Stage, batch: Sequence[RowChunk]) -> Iterator[tuple[Node, list[RowChunk]]]:

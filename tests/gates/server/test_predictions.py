@@ -25,8 +25,8 @@ def test_oracle_moves_to_the_cpu_when_the_gpu_is_full(model, monkeypatch):
         def stream(self, *arguments):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    def oracle(model, device, kept):
-        return Oracle(model, device, kept) if device == "cpu" else OnFullGpu()
+    def oracle(model, device, *sizes):
+        return Oracle(model, device, *sizes) if device == "cpu" else OnFullGpu()
 
     monkeypatch.setattr(predictions, "Oracle", oracle)
     said = []
