@@ -92,7 +92,7 @@ class Check:
                 first = 0 if node.state and node.role is Role.CARRIED else chunk.rows - rows
                 score = self.scores[name, chunk] = Score.of(chunk.step, chunk.offset + first, error, band, norm)
                 self.totals[name] = self.totals[name].joined(score) if name in self.totals else score
-                if node.role in (Role.CHOICE, Role.BLOCKS) or (node.role is Role.HEAD and len(self.evaluators) > 1):
+                if node.role.is_choice or (node.role is Role.HEAD and len(self.evaluators) > 1):
                     ties, seen = self.tied.get(name, (0, 0))
                     self.tied[name] = ties + int(tied.sum()), seen + score.rows
         self._pending.clear()

@@ -12,7 +12,7 @@ from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
 from tapgate.gates.judge.outcome import Judgement, count
 from tapgate.gates.judge.pooled.probes import SAMPLE_ROWS, has_gain
 from tapgate.gates.judge.runs import Run
-from tapgate.gates.oracle.graph.nodes import Key, Kind, Role
+from tapgate.gates.oracle.graph.nodes import Key, Kind
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
@@ -110,7 +110,7 @@ class Sensitivity:
 def sensitivity(outcome: Judgement, spec: Spec) -> list[Sensitivity]:
     names = defaultdict(list)
     for node, stage in nodes_by_name(spec).values():
-        is_tapped_op = node.name in outcome.scores and node.kind is not Kind.COPY and node.role is not Role.CHOICE
+        is_tapped_op = node.name in outcome.scores and node.kind is not Kind.COPY and not node.role.is_choice
         if stage.graph == "trunk" and (has_gain(node) or is_tapped_op):
             names[node.kind, node.op].append(node.name)
     return [
@@ -147,9 +147,7 @@ def sharpening(outcome: Judgement, ops: list[Sensitivity], run: Run, spec: Spec)
     tokens = len({token for step in steps for token in step.tokens})
     reached = max((step.positions[-1] + 1 for step in steps), default=0)
     blunt = [op.op for op in sorted(ops, key=lambda op: -op.gain) if not op.tapped and op.gain > SHARP_ENOUGH]
-    choices = {
-        name: node.op for name, (node, _) in nodes_by_name(spec).items() if node.role in (Role.CHOICE, Role.BLOCKS)
-    }
+    choices = {name: node.op for name, (node, _) in nodes_by_name(spec).items() if node.role.is_choice}
     untapped = set(choices.values()) - {choices.get(name) for name in outcome.scores}
     advice = []
     if taps := sorted(untapped) + blunt:

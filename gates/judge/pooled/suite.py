@@ -67,6 +67,8 @@ class PooledTests:
             if run.precision.of_op(name).half_sum_growth(ggml=pins.SUM_GROWTH) == pins.SUM_GROWTH
         }
         self._summed_in_f16 = {name for name, _ in plan.depending_on(coarse)} if coarse else set()
+        blocks = {node.name for node in plan.nodes.values() if node.role is Role.BLOCKS}
+        self._may_tie = {name for name, _ in plan.depending_on(blocks)} if blocks else set()  # through untapped blocks
         summed = (node for node in plan.nodes.values() if node.kind is Kind.SUM or _mixes_experts(node))
         self._summands = {name for node in summed for name in node.inputs}
 
@@ -183,7 +185,7 @@ class PooledTests:
                 self._add_share(node.name, projection, probe.op)
             return
         found, measures = self.taps[node.name], []
-        if not (probe.fault.rounds or probe.fault.selects):
+        if not (probe.fault.rounds or (probe.fault.selects and node.name in self._may_tie)):
             measures = [
                 own.known_fault(probe.fault.id, found.patterns[path].deviation) for path, own in projections.items()
             ]

@@ -118,9 +118,9 @@ def _attend(
     # A score's error moves the output along v - o.
     of_scores = scores.variance + (F32 * (pins.FUNCTION_UNITS - log.clamp(min=-100))).square()
     of_p = softmax_deviation(log, of_scores)
-    moved = spread(of_p * _by_token(of_p, kinds), v.value, o) + (
-        selection.swaps(scores.value, v.value, o) if selection else 0
-    )
+    moved = spread(of_p * _by_token(of_p, kinds), v.value, o)
+    if selection:
+        moved += selection.swaps(scores.value, v.value, o)
 
     # What the values have in common, as a channel that hardly changes, may be wrong in all of them alike.
     weights = p * _by_token(p, kinds)

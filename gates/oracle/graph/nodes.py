@@ -94,6 +94,10 @@ class Role(Enum):
     PER_EXPERT = auto()  # in the order of the chosen experts
     HEAD = auto()  # logits, of every row or of a step's last
 
+    @property
+    def is_choice(self) -> bool:
+        return self in (Role.CHOICE, Role.BLOCKS)
+
 
 class Kind(StrEnum):
     """What a node computes, in the words of a report."""

@@ -78,7 +78,8 @@ KNOWN_FAULTS = {
     "attention_drops_the_tail": KnownFault("sparse attention drops the incomplete block", "attn_pregate"),
     "block_keys_rotated_at_their_end": KnownFault("block keys rotated at their last position", "indexer_pool_k_new"),
     "indexer_cache_not_rolled_back": KnownFault(
-        "rejected rows stay in the indexer's cache", f"indexer_pool_k_new, {_REJECTION} and ends inside a block"
+        "rejected rows stay in the indexer's cache",
+        "indexer_pool_k_new, where a block begun before a rollback is completed",
     ),
     "indexer_heads_summed_before_relu": KnownFault(
         "indexer sums its heads before the ReLU", f"indexer_top_k, {_SPARSE}"
