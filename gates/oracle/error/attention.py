@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +45,7 @@ def attention(
     """
     kv_heads = keys[0].value.shape[1]
     rows, group = len(q.value), q.value.shape[1] // kv_heads
-    kinds = upload(tokens.unique(return_inverse=True)[1], q.value.device)
+    kinds = upload(_first_rows(tokens), q.value.device)
     step = max(LEAST_ROWS, SCORES_AT_ONCE[q.value.device.type] // (group * len(tokens)))
     heads = []
     for head in range(kv_heads):
@@ -108,7 +109,7 @@ def _attend(
     scale: float,
     precision: Precision,
 ) -> Estimate:
-    """q [R, group, D] over one KV head's k and v [T, D]. `kinds` [T] numbers the distinct tokens."""
+    """q [R, group, D] over one KV head's k and v [T, D]. `kinds` [T] is from `_first_rows`."""
     scores = _scores(q.map(lambda x: x.transpose(0, 1)), k, scale, precision)
     log = ops.hide_future(scores.value, selection.visible if selection else None).log_softmax(-1)
     p = log.exp()
@@ -140,6 +141,12 @@ def _scores(q: Estimate, k: Estimate, scale: float, precision: Precision) -> Est
     carried += weighted(q_squares + q.variance, k.variance.float())
     squares = scores.square()
     return Estimate(scores, scale**2 * carried + precision.result(squares, times=pins.SCALED_ROUNDINGS) + squares * dot)
+
+
+def _first_rows(tokens: Tensor) -> Tensor:
+    """For each row, the first row that has its token."""
+    _, first, inverse = np.unique(tokens.numpy(), return_index=True, return_inverse=True)
+    return torch.from_numpy(first[inverse])
 
 
 def _by_token(p: Tensor, kinds: Tensor) -> Tensor:

@@ -268,6 +268,12 @@ def test_half_a_head_leaves_the_band_at_the_end_of_the_context(activations, dist
     assert ratio(expected.value * (torch.arange(32) < 16), expected) > 1.5
 
 
+def test_attention_takes_a_long_run_of_distinct_tokens_in_blocks():
+    q, k, v = (torch.randn(400, heads, 8).double() for heads in (4, 1, 1))
+    expected = attention(exact(q), [exact(k)], [exact(v)], torch.arange(400).flip(0), 1, F32)
+    torch.testing.assert_close(expected.value, ops.attention(q, k, v, 1))
+
+
 def test_attention_on_the_same_cache_is_held_far_inside_the_caches_rounding():
     q, k, v = torch.randn(1, 4, 64), torch.randn(50, 1, 64), torch.randn(50, 1, 64)
     assert ratio(attend(q, k, v), attention(exact(q), [exact(k)], [exact(v)], torch.arange(50), 1 / 8, ENGINE)) > 10

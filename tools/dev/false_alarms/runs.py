@@ -33,7 +33,7 @@ class RunRecord:
     rows: int
     description: str
     alarms: list[str]
-    inconclusive: bool = False
+    inconclusive: str | None = None  # why the run proved too little to pass
     margins: dict[str, tuple[float, str]] = field(default_factory=dict)  # for each test: share of its limit, and tap
 
 
@@ -58,7 +58,7 @@ def run(job: Job) -> RunRecord:
         len(case.prompt),
         ", ".join([about, case.level + " after the prompt" * case.bare_prompt, how]),
         [finding.message for finding in result.findings],
-        bool(result.error),
+        result.error,
         {test: (worst["share"], worst["tap"]) for test, worst in result.data["margins"].items()},
     )
 

@@ -30,7 +30,7 @@ def append_to_log(path: Path, record: RunRecord) -> None:
 def run_lines(record: RunRecord) -> Iterator[str]:
     verdict = "ALARM" if record.alarms else "inconclusive" if record.inconclusive else "pass"
     yield f"{verdict} {_reproduce(record)}: {record.description}"
-    yield from (f"  {alarm}" for alarm in record.alarms)
+    yield from (f"  {alarm}" for alarm in filter(None, (*record.alarms, record.inconclusive)))
 
 
 def summary(records: Sequence[RunRecord]) -> Iterator[str]:
@@ -59,7 +59,8 @@ def _seeds(records: Sequence[RunRecord]) -> str:
 def _cells(records: Sequence[RunRecord]) -> list[str]:
     """The counts, and then the largest share of its limit that a row took, and that a pooled test took."""
     rows = [record.rows for record in records]
-    counts = (len(records), sum(rows), max(rows), sum(record.inconclusive for record in records), alarms(records))
+    unsure = sum(bool(record.inconclusive) for record in records)
+    counts = (len(records), sum(rows), max(rows), unsure, alarms(records))
     shares: tuple[list[float], list[float]] = [], []
     for record in records:
         for test, (share, _) in record.margins.items():
