@@ -1,5 +1,6 @@
 """Which nodes the oracle must compute for a source's taps, and where each input comes from."""
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
@@ -42,7 +43,15 @@ class Plan:
 
     def is_history(self, key: Key) -> bool:
         """Whether these rows are computed only because later ones need them."""
-        return key in self._history
+        step = key[1].step
+        return key in self._history or (step is not None and not self.taps.source.names(step))
+
+    def own_span(self, key: Key) -> set[Key]:
+        """A node and the untapped ones that it is computed from, without those that its graph's earlier steps ran."""
+        own, judged = key[1], itertools.filterfalse(self.is_history, self.needed_for([key]))
+        if self.nodes[key[0]].role is Role.CARRIED:  # it is nothing but what they handed on
+            return set(judged)
+        return {(name, chunk) for name, chunk in judged if chunk.step == own.step or chunk.graph != own.graph}
 
     def unordered(self, name: str, chunk: RowChunk) -> bool:
         """Whether this is a tap of each expert, where the choice of experts has no tap."""

@@ -94,9 +94,10 @@ class Judgement:
 
     def margins(self) -> dict[str, dict[str, Any]]:
         """For each test, the tap that came nearest to its limit, and the share of the limit that it took."""
-        taken = [("row band", score.ratio, tap) for tap, score in self.scores.items()]
-        taken += [(m.test, m.ratio, tap) for tap, measures in self.measures.items() for m in measures]
-        return {test: {"share": share, "tap": tap} for test, share, tap in sorted(taken, key=lambda x: x[1])}
+        taken = [("row band", score.ratio, tap, "") for tap, score in self.scores.items()]
+        taken += [(m.test, m.ratio, tap, m.where or m.subject) for tap, measures in self.measures.items() for m in measures]
+        taken.sort(key=lambda entry: entry[1])
+        return {test: {"share": share, "tap": tap, "where": where} for test, share, tap, where in taken}
 
     def clause(self, name: str) -> Clause:
         steps = len({step for step, _ in self.by_step})
@@ -105,7 +106,9 @@ class Judgement:
         if worst := margins.pop("row band", None):
             detail += f"; worst {worst['tap']} at {worst['share']:.2f} of its band"
         if margins:
-            detail += f"; pooled tests at {max(worst['share'] for worst in margins.values()):.2f} of their limits"
+            test, worst = max(margins.items(), key=lambda item: item[1]["share"])
+            place = worst["tap"] + f", {worst['where']}," * bool(worst["where"])
+            detail += f"; pooled, the {test} of {place} at {worst['share']:.2f} of its limit"
         if ties := sum(ties for ties, _ in self.tied.values()):
             detail += f"; {count(ties, 'near-tie')}"
         return Clause.judged(name, self.compared, detail, self.failure, self.findings)

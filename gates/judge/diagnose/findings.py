@@ -81,6 +81,8 @@ class Diagnosis:
                 same.followers += group.followers
             else:
                 groups.append(group)
+            if explanation.beside:
+                groups.append(_Group([explanation.beside[0]], explanation.beside[1]))
         return groups
 
     def _explain(self, first: Symptom, remaining: Mapping[str, Symptom]) -> Explanation | None:
@@ -100,6 +102,7 @@ class Diagnosis:
         if self._hypotheses and first.key:
             own = [(node.name, first.key[1]) for node in self._stage(first).nodes]
             spans = {key[0]: self._span_of(key).suspects for key in own if key in self._check.scores}
+            spans |= {name: self._span(remaining[name]).suspects for name, _ in own if name in remaining}
             for suspect in spans[first.tap]:
                 readers = [name for name, suspects in spans.items() if suspect in suspects]
                 firsts += readers if all(name in remaining for name in readers) else []

@@ -9,6 +9,7 @@ from tapgate.gates.judge.dependencies import Plan
 from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
 from tapgate.gates.judge.diagnose.signatures.fault import Fault
+from tapgate.gates.judge.diagnose.symptoms import Symptom, known_faults_held
 from tapgate.gates.judge.evaluate import Evaluator
 from tapgate.gates.judge.runs import Run
 from tapgate.gates.judge.tap_reader import Taps
@@ -31,6 +32,7 @@ class Explanation:
     hint: str = ""  # joins the failure's own line
     advice: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()  # that declare a precision in which the tap passes
+    beside: "tuple[Symptom, Explanation] | None" = None  # a second known fault at the same tap
 
 
 @dataclass(frozen=True)
@@ -71,15 +73,33 @@ class Hypotheses:
         forms = self._matching(key) if by_row else self._projecting(key[0])
         checks = {form: self._faulty(form, lambda key: key[0] in failing) for form in forms}
         self.runner(list(checks.values()))
-        explained = {
-            form: {name for name in checks[form].totals if self._gives(form, checks[form], name)} for form in forms
-        }
+        explained = {form: self._given(form, check) for form, check in checks.items()}
+        falls_short = forms and not any(key[0] in taps for taps in explained.values())
+        if falls_short and (pair := self._two_faults(key[0], forms[0], checks[forms[0]], failing)):
+            return pair
         forms = [form for form in forms if by_row or key[0] in explained[form]]
         faults = tuple(dict.fromkeys(form.id for form in forms))
         taps = set().union(*(explained[form] for form in forms))
         if self._wrong_last_token(key):
             faults, taps = (*faults, WRONG_TOKEN), taps | {key[0]}
         return Explanation(taps, faults, tuple(filter(None, (form.shows_at for form in forms)))) if faults else None
+
+    def _two_faults(self, name: str, first: Fault, with_first: Check, failing: Collection[str]) -> Explanation | None:
+        """A second known fault that accounts for what the first leaves of this tap's error."""
+        keys = [key for key in with_first.rows if key[0] == name]
+        left = next((key for key in keys if not self._within_bands(with_first, [key])), None)
+        others = [form for form in (self._candidates(left) if left else self._projecting(name)) if form.id != first.id]
+        pairs = {form: first.together_with(form, self.weights.model) for form in others}
+        checks = {form: self._faulty(pair, lambda key: key[0] == name) for form, pair in pairs.items()}
+        self.runner(list(checks.values()))
+        if not (second := next((form for form in others if self._gives(pairs[form], checks[form], name)), None)):
+            return None
+        self.runner([check := self._faulty(pairs[second], lambda key: key[0] in failing)])
+        measure = None if left else known_faults_held(self.right.pooled[name])[second.id]
+        left = left or next(key for key in keys if measure and key[1].step == measure.step)
+        symptom = Symptom(name, self.right.scores[left].step, left, measure=measure)
+        beside = symptom, Explanation({name}, (second.id,))
+        return Explanation(self._given(pairs[second], check), (first.id,), beside=beside)
 
     def _faulty(self, fault: Fault, wanted: Callable[[Key], bool]) -> OracleCheck:
         stages, changed = fault.inject(self.weights.model)
@@ -102,20 +122,18 @@ class Hypotheses:
     def _candidates(self, key: Key) -> Iterator[Fault]:
         """The forms that could change these rows. An op that only the history runs through has had its own verdict."""
         plan = self.right.plan
-        spanned = plan.needed_for([key])
-        unjudged = {name for name, chunk in spanned if not plan.is_history((name, chunk))}
+        spanned, own = plan.needed_for([key]), {name for name, _ in plan.own_span(key)}
         for fault in FAULTS:
-            changed = unjudged.intersection(fault.changed_nodes(self.weights.model))
+            changed = own.intersection(fault.changed_nodes(self.weights.model))
             if any(name in changed and fault.applies(chunk) for name, chunk in spanned):
                 yield fault
 
     def _projecting(self, name: str) -> list[Fault]:
-        """The forms of each fault of which the tap's pooled error holds about one."""
-        measures = self.right.pooled[name].measures
-        held = {
-            measure.subject for measure in measures if measure.test == "known fault" and abs(measure.size - 1) < 0.5
-        }
+        held = known_faults_held(self.right.pooled[name])
         return [fault for fault in FAULTS if fault.id in held]
+
+    def _given(self, fault: Fault, check: Check) -> set[str]:
+        return {name for name in check.totals if self._gives(fault, check, name)}
 
     def _gives(self, fault: Fault, check: Check, name: str) -> bool:
         left = self._share_left(check, name)

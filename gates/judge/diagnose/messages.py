@@ -48,7 +48,7 @@ def span(plan: Plan, key: Key) -> Span:
             elif (name, chunk) not in between:
                 between.add((name, chunk))
                 pending.append((name, chunk))
-    names = {name for name, chunk in between if not plan.is_history((name, chunk))} - {key[0]}
+    names = {name for name, _ in between & plan.own_span(key)} - {key[0]}
     order = {name: index for index, name in enumerate(plan.nodes)}
     suspects = [name for name, node in plan.nodes.items() if name in names and node.role is not Role.HIDDEN]
     ordered = sorted(sources, key=lambda source: (order[source[0]], source[1].index))

@@ -44,6 +44,7 @@ def coarser_precision(hypotheses: Hypotheses, key: Key, failing: Collection[str]
     checks = {
         (field, value): hypotheses.check(key.__eq__, replace(right.run, precision=precision))
         for field, value, precision in _coarser(right, key)
+        if field != "activations" or not _passes_elsewhere(right, name)
     }
     hypotheses.runner(list(checks.values()))
     fits: dict[tuple[str, bool], str] = {}
@@ -74,6 +75,12 @@ def _coarser(check: Check, key: Key) -> Iterator[tuple[str, str, Precision]]:
     in_16_bits = any(tap.to(dtype).double().equal(tap) for dtype in (torch.bfloat16, torch.float16))
     if declared.activations != "ggml" and not in_16_bits and pattern and pattern.repeats < REPEATED:
         yield "activations", "ggml", replace(declared, activations="ggml")
+
+
+def _passes_elsewhere(check: Check, name: str) -> bool:
+    """An op is rounded alike in every layer, so where one layer passes, the activations' type is not the cause."""
+    node, nodes = check.plan.nodes[name], check.plan.nodes
+    return any((nodes[other].op, nodes[other].kind) == (node.op, node.kind) for other in filter(check.passes, nodes))
 
 
 def _rounds_so(check: Check, name: str) -> bool:

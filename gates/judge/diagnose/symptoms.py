@@ -45,6 +45,11 @@ def find_symptoms(check: Check) -> list[Symptom]:
     return list(found.values())
 
 
+def known_faults_held(pooled: Pooled) -> dict[str, Measure]:
+    """By id, the known faults of which the tap's error holds about one."""
+    return {m.subject: m for m in pooled.measures if m.test == "known fault" and abs(m.size - 1) < 0.5}
+
+
 def main_fit(pooled: Pooled) -> Measure | None:
     """The gain or bias that accounts for most of a tap's error."""
     best = _best_fit(pooled)
@@ -66,7 +71,7 @@ def _best_fit(pooled: Pooled) -> Measure | None:
 def _telling(pooled: Pooled) -> Measure:
     """A whole known fault, or a fit that explains the error, or else the scaled error, or else the best fit."""
     failed = sorted(pooled.failed, key=lambda measure: -measure.ratio)
-    known = next((m for m in failed if m.test == "known fault" and abs(m.size - 1) < 0.5), None)
+    known = next((m for m in known_faults_held(pooled).values() if m.ratio > 1), None)
     scattered = next((m for m in failed if m.test == "scaled error"), None)
     return known or main_fit(pooled) or scattered or _best_fit(pooled) or failed[0]
 

@@ -60,11 +60,8 @@ def _types_read(hypotheses: Hypotheses) -> dict[str, set[str]]:
         tensor = model.tensors.get(f"blk.{stage.layer}.{node.weight}") or model.tensors.get(node.weight or "")
         if tensor and node.kind in _MATMULS:
             stored[name] = tensor.type
-    spans = {name: plan.needed_for([key]) for name, key in _first_keys(hypotheses.right).items()}
-    return {
-        name: {stored[key[0]] for key in span if key[0] in stored and not plan.is_history(key)}
-        for name, span in spans.items()
-    }
+    keys = _first_keys(hypotheses.right)
+    return {name: {stored[op] for op, _ in plan.own_span(key) if op in stored} for name, key in keys.items()}
 
 
 def _is_noise_throughout(check: Check, first: str, spoilt: Collection[str]) -> bool:
@@ -73,7 +70,7 @@ def _is_noise_throughout(check: Check, first: str, spoilt: Collection[str]) -> b
     noisy = {name for name in spoilt if looks_like_noise(check, name)}
     alike = [name for name in check.totals if nodes[name].op == nodes[first].op]
     mixers = {node.part for node in nodes.values() if node.reach and node.part}
-    spanned = [nodes[name] for name, _ in check.plan.needed_for(keys[name] for name in alike)]
+    spanned = [nodes[name] for tap in noisy for name, _ in check.plan.own_span(keys[tap])]
     one_mixer = len(mixers) > 1 and len({node.part for node in spanned if node.reach and node.part}) == 1
     in_most_layers = len(alike) > 1 and len(noisy.intersection(alike)) > max(1, WIDESPREAD * len(alike))
     return first in noisy and (nodes[first].kind is Kind.EMBEDDING or (in_most_layers and not one_mixer))

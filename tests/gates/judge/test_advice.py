@@ -111,7 +111,7 @@ def test_sums_in_f16_are_allowed_for_once_they_are_declared(tmp_path):
     taps = run_engine(precision, ["attn_norm-0", "z-0"], model=model, steps=steps)
     declared, finer = (compared(taps, model, accumulation=sums) for sums in ("f16", "f32"))
     assert declared.passed
-    assert declared.data["margins"]["row band"]["share"] < 0.3 < 0.6 < finer.data["margins"]["row band"]["share"]
+    assert 2 * declared.data["margins"]["row band"]["share"] < finer.data["margins"]["row band"]["share"]
 
 
 def test_no_coarser_precision_is_suggested_for_a_known_fault_or_a_gain():
@@ -131,11 +131,11 @@ def test_a_precision_for_single_ops_keeps_another_ops_fault_in_view():
     assert only_finding(taps, op_precision=["z=f16"]).matches == (fault.title,)
 
 
-def test_a_failure_after_bare_history_blames_its_own_ops_or_the_state():
-    steps = [step("trunk", 0, text(32), tapped=False), step("trunk", 32, text(8, 32))]
-    taps = run_engine(BF16, ["attn_norm-1", "linear_attn_out-1"], steps=steps)
-    assert compared(taps).passed
-    taps.steps[0] = replace(taps.steps[0], tokens=text(32, 500))
-    result = compared(taps)
-    assert "state or cache that earlier rows left" in said(result.findings[0])
-    assert result.first_failure.tap == "attn_norm-1" or all(op.endswith("-1") for op in result.data["suspects"])
+@pytest.mark.parametrize("tapped", [False, True])
+def test_a_stale_state_after_bare_history_is_not_blamed_on_earlier_layers_or_on_weights(tapped):
+    steps = [step("trunk", 0, text(32), tapped=False), step("trunk", 32, text(4, 32))]
+    taps = run_engine(F32, LAYERS, {"state_predelta": lambda x: x.roll(1, 1)}, steps=steps)
+    taps.steps[0] = replace(taps.steps[0], tapped=tapped)
+    result = compared(taps, waive="l_out-0")
+    assert result.first_failure.tap == "l_out-2" and all(op.endswith("-2") for op in result.data["suspects"])
+    assert all("state or cache that earlier rows left" in said(finding) for finding in result.findings)

@@ -64,6 +64,18 @@ def test_a_waived_known_fault_does_not_cover_another_at_its_tap():
     assert compared(taps, waive=CLAMP.id).first_failure.tap == "q_conv_predelta-1"
 
 
+@pytest.mark.parametrize("precision", [F32, BF16], ids=["f32", "bf16"])
+def test_two_known_faults_at_one_tap_are_two_findings(precision):
+    first, second = (fault for fault in FAULTS if fault.ops == ("mtp_h_input",) and fault.changed_nodes(embedded()))
+    steps = [step("trunk", 0, text(16)), step("draft", 0, text(16)), step("draft", 16, [5], 0, chained=True)]
+    graph, _ = first.together_with(second, embedded()).inject(embedded())
+    names = ["l_out-2", "l_out-3", "h_nextn", "mtp_h_input-4", "mtp_post_ffn-4", "draft.h_nextn"]
+    taps = run_engine(precision, names, steps=steps, graph=graph, layers=(3, 4))
+    result = compared(taps, waive=first.id)
+    assert [(f.matches, f.waived_by) for f in result.findings] == [((second.title,), None), ((first.title,), first.id)]
+    assert compared(taps, waive=[first.id, second.id]).passed
+
+
 def test_nan_that_spreads_is_one_finding():
     finding = only_finding(run_engine(BF16, MODULES, {"linear_attn_out-1": times(math.nan)}, rows=5))
     assert finding.tap == "linear_attn_out-1" and "it also fails" in said(finding)

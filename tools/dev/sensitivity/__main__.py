@@ -79,7 +79,8 @@ def _row(*cells: str) -> str:
 def command(model: ModelFile, rows: int, precisions: Sequence[str], only: str | None, processes: int) -> None:
     """Print the smallest gain error that fails in each op, and what becomes of each known fault."""
     trials = [Trial(model.path, PRECISIONS[precision], rows) for precision in precisions]
-    parallel = joblib.Parallel(processes, return_as="generator", batch_size=1)
+    with joblib.parallel_config("loky", inner_max_num_threads=1):
+        parallel = joblib.Parallel(processes, return_as="generator", batch_size=1)
     click.echo(f"Each cell is {' / '.join(TAPS)}.\n")
     for line in _gain_lines(trials, parallel) if only != "known" else ():
         click.echo(line)

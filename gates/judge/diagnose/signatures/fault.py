@@ -53,6 +53,18 @@ class Fault:
         changed = self.changed_nodes(model)
         return with_nodes(taps.stages(model.spec), changed), set(changed)
 
+    def together_with(self, other: "Fault", model: ModelFile) -> "Fault":
+        """Both in one engine. Where both change a node, one that sets the op's fields goes before one that wraps it."""
+        changed = {fault: fault.changed_nodes(model) for fault in (self, other)}
+
+        def change(node: Node, stage: Stage, model: ModelFile) -> Node | None:
+            own = [fault for fault in changed if node.name in changed[fault]]
+            for fault in sorted(own, key=lambda f: type(changed[f][node.name].compute) is not type(node.compute)):
+                node = fault.change(node, stage, model) or node
+            return node if own else None
+
+        return Fault(self.id, self.ops + other.ops, change)
+
 
 def with_nodes(stages: Sequence[Stage], changed: Mapping[str, Node]) -> tuple[Stage, ...]:
     """The graph with these nodes in place of their namesakes."""
