@@ -30,4 +30,4 @@ class Request:
     seed: int = 0
     progress: Callable[[str], None] = _silent
     server: ServerTarget | None = None
-    awkward: Path | None = None  # a generated model with awkward sizes, which the taps and mutants gates also run
+    awkward: Path | None = None  # a generated model with awkward sizes, for taps, schedule and mutants

@@ -1,5 +1,6 @@
 """The mutants gate: each fault must fail a real gate where it is expected to, while the clean engine passes."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -37,6 +38,7 @@ def run(request: Request) -> GateResult:
     pool = ProcessPoolExecutor(
         processes, initializer=select_device, initargs=(request.device.name,), env=ONE_THREAD, timeout=IDLE_SECONDS
     )
+    warnings.filterwarnings("ignore", "A worker stopped")  # the pool replaces a process that has grown, and says so
     try:
         job = partial(_run_from_catalogue, request.device, request.awkward)
         return _gather(request, MUTANTS, partial(pool.map, job))

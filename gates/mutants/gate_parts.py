@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+from tapgate.gates import awkward
 from tapgate.gates.compare import compare
 from tapgate.gates.request import Request
 from tapgate.gates.sampling import sampler_clauses
@@ -14,7 +15,7 @@ from tapgate.gates.sampling.gate import cases_for, decode_cases
 from tapgate.gates.schedule.gate import composing, play_and_check
 from tapgate.gates.schedule.generate import REQUIRED
 from tapgate.gates.schedule.schedules import alone, thorough_interleaving
-from tapgate.gates.taps import awkward, clauses, suite
+from tapgate.gates.taps import clauses, suite
 from tapgate.gates.taps.bitwise import BitwiseHarness
 from tapgate.gates.taps.replay import replay
 from tapgate.gates.taps.scenarios import Scenario

@@ -63,6 +63,11 @@ def corrupt_weights(change: Callable[[np.ndarray], np.ndarray], *suffixes: str) 
     return misread_model(misread)
 
 
+def add_one(raw: np.ndarray) -> np.ndarray:
+    """To packed F32 weights."""
+    return (raw.view(np.float32) + 1).view(np.uint8)
+
+
 class Snapshot:
     """A copy of what a slot's ring holds for one position, in every delta layer."""
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tapgate.gates import awkward
 from tapgate.gates.request import Request
-from tapgate.gates.taps import awkward
 from tapgate.model.device import Device
 from tapgate.model.file import ModelFile, Stored, open_model
 from tapgate.model.files.gguf.types import TYPES
@@ -106,7 +106,7 @@ MODELS: dict[str, Callable[[], ModelFile]] = {
     "3 value heads per key head": with_three_value_heads,
     "grouped value heads": lambda: with_spec(embedded(), architecture="qwen3next", grouped_value_heads=True),
 }
-AWKWARD = "awkward sizes"  # the taps gate's second model, which comes with the request
+AWKWARD = "awkward sizes"  # the default run's second model, which comes with the request
 
 
 def request_for(model: str, device: Device, generated: Path | None) -> Request:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.mutants.gate_parts import FIRST_CHUNK, FIRST_DECODE, RECORDED, TapsPart
-from tapgate.gates.mutants.inject import Injection, Original, corrupt_weights, misread_model, wrap_method
+from tapgate.gates.mutants.inject import Injection, Original, add_one, corrupt_weights, misread_model, wrap_method
 from tapgate.gates.mutants.models import MODELS, two_layers, with_spec
 from tapgate.gates.mutants.mutant import Mutant
 from tapgate.gates.oracle.graph.nodes import Kind, Node, Role
@@ -70,6 +70,9 @@ def _mutant_at(node: Node) -> Mutant:
         return Mutant(name, fault, tap, inject, part, model="two layers", edits_a_tap=part is RECORDED)
 
     if weight in two_layers().tensors and node.kind is Kind.NORM:
+        gain = two_layers().raw(weight)
+        if np.array_equal(_round_to_eight_bits(gain), gain):
+            return mutant("plus_one", "a plain gain gets a +1", corrupt_weights(add_one, weight), FIRST_CHUNK)
         inject = corrupt_weights(_round_to_eight_bits, weight)
         return mutant("bf16_gain", "a norm's gain is rounded to bf16", inject, FIRST_DECODE)
     if weight in two_layers().tensors and node.kind in MATMULS:

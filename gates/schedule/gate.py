@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tapgate.gates import awkward
 from tapgate.gates.instrumented import InstrumentedDecoder, corpus, load
 from tapgate.gates.request import Request
 from tapgate.gates.schedule import coverage
@@ -18,8 +19,21 @@ from tapgate.model.engine.tile_edges import tile_edges
 from tapgate.model.generate.speculative import NotFinite
 from tapgate.model.memory.placement import describe
 
+AWKWARD = "schedules_pass_at_awkward_sizes"
+
 
 def run(request: Request) -> GateResult:
+    result = _gate_one_model(request)
+    if request.awkward and not request.device.is_gpu:
+        result.clauses.append(Clause.not_run(AWKWARD, "a second model's schedules need a GPU", needs_card=True))
+    elif request.awkward:
+        request.progress("schedule: the same on a generated model with awkward sizes")
+        second = awkward.request(request.awkward, request.device, request.seed)
+        result.clauses.append(awkward.one_clause(second.model.spec, _gate_one_model(second).clauses, AWKWARD))
+    return result
+
+
+def _gate_one_model(request: Request) -> GateResult:
     draft_off = choose_depth(request.model, request.depth)[1]
     with composing(request) as composer:
         setup = composer.decoder.engine.setup

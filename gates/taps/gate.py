@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from tapgate.gates import awkward
 from tapgate.gates.judge import Judgement, drift
 from tapgate.gates.request import Request
-from tapgate.gates.taps import awkward, bitwise, clauses, suite
+from tapgate.gates.taps import bitwise, clauses, suite
 from tapgate.gates.taps.replay import replay
 from tapgate.gates.taps.scenarios import Scenario
 from tapgate.gates.taps.suite import BOUNDARIES, EXACT, EXPLAINED, HELD, LONG

@@ -75,7 +75,8 @@ class _Replay:
                 draft, names = self.steps[index + 1], self._names(index + 1)
                 fill_kv = draft.fill_kv or not (draft.tapped and names)
                 drafts.append(tapper.draft(path, fill_kv, None if hidden is None else hidden[rows], names=names))
-            tapper.commit(min(step.keep - start, size))
+            if step.keep:
+                tapper.commit(min(step.keep - start, size))
         for done in range(index, index + 1 + drafted):
             self._load_cache(done)
         return [_joined(chunks) for chunks in (trunks, drafts) if chunks]

@@ -125,8 +125,8 @@ def end_of(steps: Sequence[Step]) -> int:
 
 
 def depth_of(steps: Sequence[EngineStep]) -> int:
-    """The depth that the steps need."""
-    return max((step.rows - 1 for step in steps if not step.prefill), default=0)
+    """The depth that the steps need. A trunk step that keeps no row must not overwrite the state before it."""
+    return max((step.rows - bool(step.keep) for step in steps if step.graph == "trunk" and not step.prefill), default=0)
 
 
 def is_draft_forward(step: Step, before: Step | None) -> bool:
@@ -144,10 +144,9 @@ def steps_of_set(reference: TapSource) -> list[EngineStep]:
         before, following = steps[-1] if steps else None, reference.steps[index + 1 : index + 2]
         if step.graph == "trunk":
             prefill = 1 < step.rows == step.keep
-            drafted = not drafts or not following or is_draft_forward(following[0], step)
-            possible = (
-                drafted and step.prefix_from is None and (prefill or (step.keep > 0 and step.rows <= MAX_DEPTH + 1))
-            )
+            drafted = not (drafts and following and step.keep) or is_draft_forward(following[0], step)
+            fits = prefill or step.rows - bool(step.keep) <= MAX_DEPTH
+            possible = drafted and fits and step.prefix_from is None
         elif before and is_draft_forward(step, before):
             prefill, possible = before.prefill, reference.info.pairing != "shifted"
         else:

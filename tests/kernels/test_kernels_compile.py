@@ -18,7 +18,7 @@ def compiled(*args):
     return [line.split()[1] for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("capability", [86, 90, 120])  # CI's own step adds sm_80 and sm_89, and every type
+@pytest.mark.parametrize("capability", [90, 120])  # CI's own step adds sm_80, and sm_89, which has sm_86's limit
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     sources = "".join(path.read_text() for path in Path(tapgate.kernels.__file__).parent.rglob("*.py"))
     defined = set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))

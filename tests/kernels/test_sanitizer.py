@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tapgate.gates.taps.awkward import sizes
+from tapgate.gates.awkward import sizes
 from tapgate.tools.fixture import tiny_model
 
 pytestmark = pytest.mark.needs_gpu

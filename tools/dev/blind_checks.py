@@ -50,8 +50,8 @@ TAPS_PARTS = [
     (model, part) for part in (suite.EXACT, "bitwise", suite.BOUNDARIES, suite.LONG) for model in ("embedded", AWKWARD)
 ]
 SAMPLING_PARTS = [("embedded", part) for part in ("filters", "texts", "distribution")]
-SCHEDULE = ("embedded", "schedule")
-PARTS = [*TAPS_PARTS, *SAMPLING_PARTS, SCHEDULE]
+SCHEDULE_PARTS = [(model, "schedule") for model in ("embedded", AWKWARD)]
+PARTS = [*TAPS_PARTS, *SAMPLING_PARTS, *SCHEDULE_PARTS]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class CleanResults:
 
 def parts_for(edit: Edit) -> list[Part]:
     """The taps gate never samples, and the sampling gate takes the logits as they come."""
-    return [*SAMPLING_PARTS, SCHEDULE] if "/sampling/" in edit.where else TAPS_PARTS
+    return [*SAMPLING_PARTS, *SCHEDULE_PARTS] if "/sampling/" in edit.where else TAPS_PARTS
 
 
 def try_edit(models: Models, clean: CleanResults, edit: Edit) -> tuple[str, str]:
@@ -108,8 +108,9 @@ def _try(models: Models, clean: CleanResults, parts: Sequence[Part]) -> tuple[st
             return "survived", "; ".join(changed)
     if not changed:
         return "unchanged", ""
-    if SCHEDULE in clean.parts.keys() - parts and (failure := run_part(models, SCHEDULE).failure):
-        return "caught", f"{SCHEDULE[0]}: {failure}"
+    for part in SCHEDULE_PARTS:
+        if part in clean.parts.keys() - parts and (failure := run_part(models, part).failure):
+            return "caught", f"{part[0]}: {failure}"
     return "survived", "; ".join(changed)
 
 
@@ -132,6 +133,8 @@ def run_part(models: Models, part: Part, known: list[int] | None = None) -> Part
     """
     model, name = part
     request, result = _request(models, model), PartResult()
+    if part == (AWKWARD, "schedule") and not models.device.is_gpu:  # as in the gate
+        return result
     if name in WHOLE_PARTS:
         return PartResult(_first_failure(WHOLE_PARTS[name](request)))
     planned = suite.scenarios_for(request, suite.reference_of(request))
@@ -165,14 +168,15 @@ def _checksum(taps: TapSource, first_step: int) -> int:
 
 
 def witness(models: Models) -> list[list[float]]:
-    """Three drafted texts that fill their context: for each draw, the token, the count kept, and some of the scores."""
+    """Three drafted texts that fill their context: each pass's tokens, and each draw with some of its scores."""
     request, ctx = Request(open_model(models.witness), models.device), 300 if models.device.is_gpu else 8
     prompt, rows = instrumented.corpus(request.model, ctx), []
     with instrumented.load(request, EngineConfig(ctx=ctx, slots=3, depth=3)) as decoder:
         for slot, sampling in enumerate((MODEL_CARD, HOT, NO_TOP_K)):
             decoder.start(slot, prompt[slot : ctx - ctx // 10 - 4], sampling)
         while live := [slot for slot in range(3) if not decoder.is_free(slot)]:
-            decoder.step({slot: decoder.kind_for(slot, 3) for slot in live})
+            for _, tokens, proposals in decoder.step({slot: decoder.kind_for(slot, 3) for slot in live}):
+                rows += [[token, len(tokens)] for token in (*tokens, *proposals)]
             for drawn in (*decoder.proposed, decoder.verified):
                 rows += torch.column_stack([drawn.picked, drawn.kept, _spread(drawn.scores)]).tolist()
     return rows

@@ -96,7 +96,7 @@ class Pool:
 
 def _write_models(folder: Path, device: Device) -> "Models":
     """The third model has 35B-A3B's widths and types, or in the interpreter the `tiny` preset's."""
-    from tapgate.gates.taps.awkward import sizes
+    from tapgate.gates.awkward import sizes
     from tapgate.tools.dev.blind_checks import Models
     from tapgate.tools.fixture import PRESETS, tiny_model
 

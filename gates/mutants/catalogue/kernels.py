@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from tapgate.gates import awkward
 from tapgate.gates.mutants.gate_parts import FIRST_DECODE, FIRST_TRUNK_STEP, BitwisePart, TapsPart
 from tapgate.gates.mutants.kernel_edit import edit_kernel
 from tapgate.gates.mutants.models import AWKWARD
 from tapgate.gates.mutants.mutant import Mutant
-from tapgate.gates.taps import awkward, bitwise, suite
+from tapgate.gates.taps import bitwise, suite
 from tapgate.gates.taps.clauses import DECODE_BOUND
 
 BOUNDARIES = TapsPart(suite.BOUNDARIES)
@@ -76,7 +77,7 @@ _ON_TWO_LAYERS = (
     ),
     Mutant(
         "q6_k_scales_unsigned", "Q6_K's scales are read as unsigned",
-        "ffn_moe_down-1", edit_kernel("decode_q6_k", ".to(tl.int8)", ".to(tl.uint8)"), FIRST_TRUNK_STEP,
+        "result_output", edit_kernel("decode_q6_k", ".to(tl.int8)", ".to(tl.uint8)"), FIRST_TRUNK_STEP,
     ),
 )  # fmt: skip
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapgate.gates import awkward
+from tapgate.gates.mutants import models
 from tapgate.gates.mutants.gate_parts import SchedulePart
 from tapgate.gates.mutants.inject import (
     Injection,
@@ -20,9 +22,12 @@ from tapgate.gates.mutants.inject import (
 )
 from tapgate.gates.mutants.kernel_edit import edit_kernel
 from tapgate.gates.mutants.mutant import Mutant
+from tapgate.gates.request import Request
+from tapgate.gates.schedule import gate
 from tapgate.gates.schedule.clauses import ALONE, CACHE, PLAIN_RUN, PROPOSALS
 from tapgate.gates.schedule.coverage import DEPTH_CHANGES
 from tapgate.gates.schedule.generate import EDGE, END_OF_TEXT, REQUIRED, TOKEN_LIMIT
+from tapgate.gates.verdict import Clause
 from tapgate.model.engine import forward
 from tapgate.model.engine.engine import Engine
 from tapgate.model.generate import speculative
@@ -190,6 +195,10 @@ def _timid_at_the_edge(original: Original, decoder: Decoder, slot: int, depth: i
     return bool(original(decoder, slot, depth + 1))
 
 
+def _on_the_generated_model(request: Request) -> list[Clause]:
+    return [awkward.one_clause(request.model.spec, gate.run(request).clauses, gate.AWKWARD)]
+
+
 _MUTANTS = (
     Mutant(
         "draft_cursor_too_far", "draft cursor one too far after a rejection",
@@ -273,4 +282,11 @@ _MUTANTS = (
         PLAIN_RUN, edit_kernel("accept_kernel", "(drawn != proposed)", "(row + 1 >= count)"), EDGE_ALONE,
     ),
 )  # fmt: skip
-MUTANTS = tuple(replace(mutant, model="dense") for mutant in _MUTANTS)
+MUTANTS = (
+    *(replace(mutant, model="dense") for mutant in _MUTANTS),
+    Mutant(
+        "token_ids_pass_through_f16", "a pass's token ids are rounded to float16",
+        gate.AWKWARD, edit_kernel("feed_kernel", "draft_step, token,", "draft_step, token.to(tl.float16),"),
+        _on_the_generated_model, model=models.AWKWARD, needs_card=True,
+    ),
+)  # fmt: skip

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import triton.language as tl
 
 from tapgate.gates.mutants.catalogue.known import known_fault
 from tapgate.gates.mutants.gate_parts import TRUNK
-from tapgate.gates.mutants.inject import Original, corrupt_weights, misread_model, wrap_method
+from tapgate.gates.mutants.inject import Original, add_one, corrupt_weights, misread_model, wrap_method
 from tapgate.gates.mutants.kernel_edit import kernel_functions, replace_kernel_fn
 from tapgate.gates.mutants.models import with_packed, with_spec
 from tapgate.model.engine.decode_pass import DecodePass
@@ -51,10 +50,6 @@ def _store_state_in_bf16(original: Original, p: DecodePass, layer: Any) -> None:
 def _leave_every_third_z(original: Original, p: DecodePass, layer: Any) -> None:
     p.s.z.unflatten(1, (p.spec.value_heads, -1))[:, 2::3] = 0
     original(p, layer)
-
-
-def _add_one(raw: np.ndarray) -> np.ndarray:
-    return (raw.view(np.float32) + 1).view(np.uint8)
 
 
 def _frequencies_from_head_width(model: ModelFile) -> ModelFile:
@@ -103,7 +98,7 @@ MUTANTS = (
     ),
     known_fault(
         "norm_gains_get_one_twice", "attn_norm-0",
-        corrupt_weights(_add_one, *_ZERO_CENTRED),
+        corrupt_weights(add_one, *_ZERO_CENTRED),
         TRUNK, "ml-explore/mlx-swift-lm#598",
     ),
     known_fault(

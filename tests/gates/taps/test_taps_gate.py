@@ -20,6 +20,8 @@ from tapgate.model.engine.engine import Engine
 from tapgate.model.engine.tile_edges import TileEdges
 from tapgate.model.taps.stepper import Tapper
 from tapgate.refsets.defaults import REFSET
+from tapgate.refsets.source import Info, MemoryTaps
+from tapgate.refsets.steps import Step
 from tapgate.refsets.store.reader import open_set
 from tapgate.tools.cli import main
 from tapgate.tools.fixture import tiny_model
@@ -82,6 +84,20 @@ def test_a_long_run_is_judged_from_its_history_and_may_spill_to_files(model, eng
     assert "could not be judged" in clauses.every_tap_fits("long", judged(model, taps)).failure.message
     del taps.taps[2]["attn_norm-1"]
     assert "missing" in judged(model, taps).failure.message
+
+
+def test_a_set_may_drop_a_whole_step_and_take_its_rows_again(model, device):
+    """llama.cpp rolls qwen3next back like this."""
+    writer = StepWriter(model.spec)
+    writer.prefill(2)
+    dropped = Step("trunk", 0, (7, 8), (2, 3), keep=0)
+    writer.decode()
+    reference = MemoryTaps(Info(pairing="zero-row"))
+    reference.steps = [*writer.steps[:2], dropped, *writer.steps[2:]]
+    reference.steps = [Step(s.graph, s.slot, s.tokens, s.positions, s.keep) for s in reference.steps]
+    scenario = suite.scenarios_of_set(reference)[suite.EXACT]
+    with closing(suite.load(Request(model, device), [scenario])) as engine:
+        assert clauses.every_tap_fits("again", judged(model, replay.replay(engine, scenario))).verdict == "pass"
 
 
 def test_the_decode_bound_fails_on_an_error_of_its_own_size(model, engine):

@@ -25,6 +25,7 @@ def results():
         Decode(OURS, 0, 2, about(750), about(3.2), 100, 70),
         Decode(OURS, 0, 2, about(300), about(4), 100, 10, sampled=True),
         Decode(OURS, 0, 0, about(1100), about(3.6), slots=4),
+        Decode(OURS, 0, 3, about(735), about(3.1), 100, 70, auto=True),
         Decode(LLAMA_BENCH, 0, 0, about(200)),
         Decode(LLAMA_SERVER, 0, 2, about(240)),
         Decode(LLAMA_SERVER, 0, 3, about(250)),
@@ -36,8 +37,8 @@ def results():
 
 def test_targets_are_ratios_of_medians(results):
     found = targets(results)
-    assert [target.value for target in found] == pytest.approx([2.5, 3, 1.5, 0.8, 0.8, 1.5, 0.03, 2.2])
-    assert [target.met for target in found] == [True, True, True, False, False, True, True, True]
+    assert [target.value for target in found] == pytest.approx([2.5, 3, 1.5, 0.8, 0.8, 1.5, 0.03, 2.2, 0.98])
+    assert [target.met for target in found] == [True, True, True, False, False, True, True, True, True]
 
 
 def test_a_target_with_a_side_missing_is_neither_met_nor_missed(results):

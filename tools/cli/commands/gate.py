@@ -47,8 +47,8 @@ def _embedded_set(model: "ModelFile") -> Path | None:
 
 @contextmanager
 def _awkward_model(device: Device) -> Iterator[Path]:
-    """The taps gate's second model, generated for this run."""
-    from tapgate.gates.taps.awkward import sizes
+    """The default run's second model, generated for this run."""
+    from tapgate.gates.awkward import sizes
     from tapgate.tools.fixture import tiny_model
 
     with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
@@ -174,7 +174,7 @@ def command(
     if limit is None:
         limit = GPU_TIME_LIMIT if chosen.is_gpu else 0
     notice(f"gating {Path(model.path).name} on {chosen.description}")
-    with_awkward = "mutants" in names or ("taps" in names and embedded is not None)
+    with_awkward = "mutants" in names or (embedded and ("taps" in names or "schedule" in names))
     with gpu_lock(chosen, wait, notice), _awkward_model(chosen) if with_awkward else nullcontext() as awkward:
         request = replace(request, awkward=awkward)
         _run(names, request, limit, report, output, end)

@@ -1,10 +1,10 @@
-"""The taps gate's generated model."""
+"""The default run's generated model."""
 
 import pytest
 from mutant_coverage import COVERED
 
+from tapgate.gates import awkward
 from tapgate.gates.mutants.models import embedded
-from tapgate.gates.taps import awkward
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.kernels.linear import gemv_inner
 from tapgate.kernels.runtime.launch import pow2
