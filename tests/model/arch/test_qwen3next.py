@@ -2,14 +2,19 @@ import numpy as np
 import pytest
 import torch
 from checkpoint_export import export, tensors_of
+from click.testing import CliRunner
 from gguf_edits import Editable, V
 
 from tapgate.gates.oracle.forward import forward
+from tapgate.gates.request import Request
+from tapgate.gates.taps.gate import gate_sets
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.taps.stepper import Tapper
+from tapgate.refsets.store.reader import open_set
+from tapgate.tools.cli import main
 
 TOKENS = list(range(200, 212))
 
@@ -59,6 +64,17 @@ def test_our_engine_agrees_with_the_oracle_in_prefill_and_decode(qwen3next, logi
         found = tapper.trunk(0, TOKENS[rows], path, tapped=False)["result_output"].cpu()
         torch.testing.assert_close(found[-1], logits[rows][-1], atol=5e-3, rtol=0)
         tapper.commit(len(TOKENS[rows]))
+
+
+def test_our_engine_is_held_to_a_set_in_which_llama_cpp_drops_a_whole_step(qwen3next, device, tmp_path):
+    """It keeps no state for each row of this architecture, so it rolls back by running the accepted rows again."""
+    pytest.importorskip("llama_cpp")
+    flags = ["--tokens", "5,9,200", "--layers", "0", "-t", "1", "--dest", str(tmp_path / "set")]
+    assert CliRunner().invoke(main, ["dump", "-m", str(qwen3next.path), *flags]).exit_code == 0
+    reference = open_set(tmp_path / "set", qwen3next.identity())
+    assert any(step.graph == "trunk" and not step.keep for step in reference.steps)
+    (clauses,) = gate_sets(Request(qwen3next, device), [reference])
+    assert [clause.verdict for clause in clauses] == ["pass"] * 4
 
 
 def test_a_projection_that_is_both_fused_and_split_is_refused(older, tmp_path):
