@@ -102,8 +102,8 @@ def config_of(spec, shards=128):
         config |= {
             "output_gate_type": spec.delta_gate, "hc_count": spec.streams.count, "hc_lowrank": spec.streams.rank,
             "indexer_n_heads": spec.indexer.heads, "indexer_kv_heads": 1, "indexer_head_dim": spec.indexer.dim,
-            "indexer_budget": spec.indexer.budget, "indexer_compress_ratio": max(*spec.key_blocks, spec.draft_key_block),
-            "ple_layer_ids": [],
+            "indexer_budget": spec.indexer.budget, "ple_layer_ids": [],
+            "indexer_compress_ratio": max(*spec.key_blocks, spec.draft_key_block),
         }  # fmt: skip
     if ngram := spec.ngram:
         config |= {

@@ -100,7 +100,7 @@ def _take_fused(left: dict[str, Entry], shapes: Shapes) -> dict[str, Stored]:
 
 
 def _take_interleaved(left: dict[str, Entry], shapes: Shapes, layouts: dict[str, dict[str, Rows]]) -> dict[str, Stored]:
-    found = {}
+    found: dict[str, Stored] = {}
     for name in list(left):
         block, _, role = name.removesuffix(".weight").rpartition(".")
         parts = {f"{block}.{part}.weight": rows for part, rows in layouts.get(role, {}).items()}
