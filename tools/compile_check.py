@@ -109,7 +109,7 @@ def shared_memory(capability: int, kind: str | None = None) -> list[tuple[str, i
 @click.option("--type", "chosen", multiple=True, type=click.Choice(list(TYPES)), help="Compile only those, for one.")
 def main(capabilities: tuple[str, ...], types: bool, chosen: tuple[str, ...]) -> None:
     """Exit 1 if a kernel needs more shared memory than a GPU of these compute capabilities has; by default, of all."""
-    kinds = chosen or ((None, *TYPES) if types else (None,))
+    kinds: list[str | None] = [*chosen] or ([None, *TYPES] if types else [None])
     jobs = [(int(capability), kind) for capability in capabilities or SHARED_MEMORY for kind in kinds]
     parallel = joblib.Parallel(min(len(jobs), joblib.cpu_count()), return_as="generator")
     results, too_large = parallel(joblib.delayed(shared_memory)(*job) for job in jobs), 0

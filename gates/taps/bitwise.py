@@ -55,7 +55,8 @@ class BitwiseHarness:
 
     def memory(self, slot: int, start: int, end: int) -> Taps:
         """What a slot holds after the rows from `start` to `end`."""
-        caches, held = self.engine.caches, {}
+        caches = self.engine.caches
+        held: Taps = {}
         for layer, (state, window) in self.tapper.states(slot, end).items():
             held |= {f"new_state-{layer}": state, f"conv_state_last-{layer}": window}
         for layer in caches.keys:

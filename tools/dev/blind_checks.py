@@ -170,7 +170,8 @@ def _checksum(taps: TapSource, first_step: int) -> int:
 def witness(models: Models) -> list[list[float]]:
     """Three drafted texts that fill their context: each pass's tokens, and each draw with some of its scores."""
     request, ctx = Request(open_model(models.witness), models.device), 300 if models.device.is_gpu else 8
-    prompt, rows = instrumented.corpus(request.model, ctx), []
+    prompt = instrumented.corpus(request.model, ctx)
+    rows: list[list[float]] = []
     with instrumented.load(request, EngineConfig(ctx=ctx, slots=3, depth=3)) as decoder:
         for slot, sampling in enumerate((MODEL_CARD, HOT, NO_TOP_K)):
             decoder.start(slot, prompt[slot : ctx - ctx // 10 - 4], sampling)

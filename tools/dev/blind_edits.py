@@ -100,7 +100,11 @@ def _write_models(folder: Path, device: Device) -> "Models":
     from tapgate.tools.dev.blind_checks import Models
     from tapgate.tools.fixture import PRESETS, tiny_model
 
-    released = vars(PRESETS["35B-A3B"].spec) | {"recurrent": (True, False), "experts": 32, "vocab": 8192}
+    released: dict[str, Any] = vars(PRESETS["35B-A3B"].spec) | {
+        "recurrent": (True, False),
+        "experts": 32,
+        "vocab": 8192,
+    }
     tiny_model(folder / "awkward.gguf", realistic=True, **sizes(device))
     tiny_model(folder / "witness.gguf", realistic=True, **(released if device.is_gpu else {}))
     return Models(device, folder / "awkward.gguf", folder / "witness.gguf")

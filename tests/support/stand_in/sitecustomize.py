@@ -15,7 +15,11 @@ from tapgate.model.errors import BadInput
 torch = sys.modules["torch"] = MagicMock(OutOfMemoryError=MemoryError, __version__="0")
 torch.cuda.device_count.return_value = int(os.environ.get("STAND_IN_GPUS", "0"))
 torch.cuda.get_device_name.return_value = "Stand-in GPU"
-torch.cuda.get_device_properties = lambda name: SimpleNamespace(uuid=name.replace(":", "-"))
+torch.cuda.get_device_capability.return_value = (9, 0)
+torch.cuda.get_arch_list.return_value = ["sm_90"]
+torch.cuda.get_device_properties = lambda device: SimpleNamespace(
+    name="Stand-in GPU", uuid=str(device).replace(":", "-"), is_integrated=False
+)
 
 
 class Refusal(BadInput):
