@@ -95,7 +95,9 @@ class Judgement:
     def margins(self) -> dict[str, dict[str, Any]]:
         """For each test, the tap that came nearest to its limit, and the share of the limit that it took."""
         taken = [("row band", score.ratio, tap, "") for tap, score in self.scores.items()]
-        taken += [(m.test, m.ratio, tap, m.where or m.subject) for tap, measures in self.measures.items() for m in measures]
+        taken += [
+            (m.test, m.ratio, tap, m.where or m.subject) for tap, measures in self.measures.items() for m in measures
+        ]
         taken.sort(key=lambda entry: entry[1])
         return {test: {"share": share, "tap": tap, "where": where} for test, share, tap, where in taken}
 

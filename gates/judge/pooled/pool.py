@@ -22,6 +22,7 @@ from tapgate.gates.judge.pooled.statistics import (
     Fit,
     Measure,
     Terms,
+    among,
     fit,
     scaled_error_limit,
 )
@@ -260,7 +261,8 @@ class Pool:
         """A channel's fixed error can be a whole draw of its rounding error, so the limit is a band."""
         sums, rows = self._sums, self._rows_of_a_channel
         _, products, squares, means = sums.channels
-        sigmas = pins.SIGMAS + sums.terms.quantile / math.sqrt(sums.distinct_rows)
+        quantile = among(sums.terms.quantile, 2 * len(means))
+        sigmas = max(pins.SIGMAS, quantile) + quantile / math.sqrt(sums.distinct_rows)
         with np.errstate(all="ignore"):
             gains, limits = np.nan_to_num(products / squares), sigmas * np.sqrt(rows / squares)
         yield sums.worst("gain", Sizes(gains, gains * products), limits, "channel {}".format)

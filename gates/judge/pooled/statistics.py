@@ -4,6 +4,7 @@ With r the residual, d a direction and s each element's deviation, the fit is su
 are summed by cluster, such as all rows of one token, and the scatter between clusters gives its standard error.
 """
 
+import math
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple
@@ -18,6 +19,11 @@ TESTS_PER_TAP = 2048  # more than a tap's heads, experts, positions, shares and 
 def significance(taps: int) -> float:
     """The normal quantile at which all tests of this many taps together stay within the false-alarm budget."""
     return -NormalDist().inv_cdf(pins.POOLED_FALSE_ALARM / (2 * TESTS_PER_TAP * max(taps, 1)))
+
+
+def among(quantile: float, tests: int) -> float:
+    """That quantile, raised for a tap that has more tests than most, as it does with two for each channel."""
+    return math.sqrt(quantile**2 + 2 * math.log(max(1, tests / TESTS_PER_TAP)))
 
 
 class Terms(NamedTuple):

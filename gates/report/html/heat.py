@@ -41,7 +41,8 @@ def _cell(entry: Mapping[str, Any], first: str | None) -> Cell:
     ratio = float(entry["ratio"])
     place = "".join(f" {key} {entry[key]}" for key in ("step", "row") if entry.get(key) is not None)
     sizes = "".join(f", {key} {number(entry[key])}" for key in ("error", "band") if entry.get(key) is not None)
-    tip = f"{entry['tap']}{place}: {number(ratio)} of its band{sizes}"
+    limit = f"the limit on its {entry['test']}" if "test" in entry else "its band"
+    tip = f"{entry['tap']}{place}: {number(ratio)} of {limit}{sizes}"
     return Cell(ratio if ratio == ratio else float("inf"), tip, entry["tap"] == first and not ratio <= 1)
 
 

@@ -9,6 +9,7 @@ from oracle_support import embedded, step
 from tapgate.gates import pins
 from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.gates.judge.pooled.statistics import WHOLE, fit, significance
+from tapgate.gates.report.html.heat import heat_maps
 from tapgate.tools.fixture import tiny_model
 
 EACH_PRECISION = pytest.mark.parametrize("precision", [BF16, GGML], ids=["bf16", "ggml"])
@@ -50,8 +51,11 @@ def scaled_at(index, factor):
     ids=["head", "channel", "positions", "bias"],
 )
 def test_a_fault_in_one_part_of_a_tap_is_placed(tap, edit, test, where):
-    finding = only_finding(run_engine(BF16, ["attn_norm-0", tap], {tap: edit}, rows=128))
+    result = compared(run_engine(BF16, ["attn_norm-0", tap], {tap: edit}, rows=128))
+    [finding] = result.findings
     assert (finding.tap, finding.test) == (tap, test) and where in finding.message
+    cell = heat_maps(result, 4)[0].rows["z"][0]
+    assert cell.first and "of the limit on its" in cell.tip
 
 
 @pytest.mark.parametrize("tap", ["ffn_moe_down-0", "ffn_out-0"])

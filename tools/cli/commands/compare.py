@@ -43,7 +43,9 @@ PROGRESS_EVERY = 1.0  # seconds
     help="Of the KV cache.  [default: f16, or bf16 with bf16 activations]",
 )
 @click.option(
-    "--accumulation", type=click.Choice(ACCUMULATIONS), help="Of matmuls' and attention's sums.  [default: f32]"
+    "--accumulation",
+    type=click.Choice(ACCUMULATIONS),
+    help="Of matmuls' and attention's sums.  [default: usual for --precision]",
 )
 @click.option(
     "--op-precision", multiple=True, metavar="PATTERN=TYPE", help="Of the ops whose taps match, such as 'ffn_*=f16'."
