@@ -68,7 +68,7 @@ class PooledTests:
         }
         self._summed_in_f16 = {name for name, _ in plan.depending_on(coarse)} if coarse else set()
         blocks = {node.name for node in plan.nodes.values() if node.role is Role.BLOCKS}
-        self._may_tie = {name for name, _ in plan.depending_on(blocks)} if blocks else set()  # through untapped blocks
+        self._may_tie = {name for name, _ in plan.depending_on(blocks) & plan.targets} if blocks else set()
         summed = (node for node in plan.nodes.values() if node.kind is Kind.SUM or _mixes_experts(node))
         self._summands = {name for node in summed for name in node.inputs}
 

@@ -90,6 +90,16 @@ def test_layer_outputs_alone_name_a_fault_in_the_choice_of_blocks(model, judge, 
     assert (failure.tap, failure.matches) == ("l_out-2", (fault.title,))
 
 
+def test_attention_is_pooled_against_dense_attention_only_where_the_blocks_are_tapped(model, judge):
+    """An untapped tie that the engine breaks otherwise would look like that fault."""
+    taps = run_graph(model, [replace(TRUNK[0], tapped=False), TRUNK[1], TRUNK[2]])
+    whole = run_graph(model, TRUNK)
+    taps.taps[0] = {name: whole.read(0, name) for name in ("Kcur-2", "Vcur-2", "indexer_k_raw-2")}
+    for keep, pooled in ((lambda name: True, True), (lambda name: "top_k" not in name, False)):
+        [outcome] = judge.judge(Run(copy_of(taps, keep), F32, coverage=True))
+        assert ("attention_stays_dense" in {m.subject for m in outcome.measures["attn_pregate-2"]}) == pooled
+
+
 def test_a_pass_says_which_faults_it_could_not_have_shown(model, judge):
     def blind(steps):
         [outcome] = judge.judge(Run(run_graph(model, steps), F32, coverage=True))
