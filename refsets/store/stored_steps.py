@@ -81,8 +81,8 @@ def _packed(item: Mapping[str, Any], saved: Callable[[], list[int]], cursor: Cur
         check_keys(
             sequence, ("padding",) if "padding" in sequence else (*_OF_PASS[1:], *_OF_SEQUENCE, "rows", "padding")
         )
-        tokens = get_list(sequence, "tokens", int)
-        rows = get(sequence, "padding" if "padding" in sequence else "rows", int, len(tokens or ()))
+        tokens = get_list(sequence, "tokens", int) or ()
+        rows = get(sequence, "padding" if "padding" in sequence else "rows", int, len(tokens))
         if not 0 <= rows <= limits.ROWS - row or len(steps) == limits.STEPS:
             raise TapSetError(
                 f"its rows are negative, or past the limit of {limits.STEPS:,} steps and {limits.ROWS:,} rows"

@@ -4,9 +4,10 @@ import random
 import shutil
 import sys
 
+DRAFT = {"method": "mtp", "num_speculative_tokens": 2}
 SCENARIOS = {  # vLLM's options, and the tokens that every prompt starts with
     "prefix": ({"enable_prefix_caching": True, "max_num_batched_tokens": 384}, 400),  # a block is 384
-    "mtp": ({"enable_prefix_caching": False, "speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}, 0),
+    "mtp": ({"enable_prefix_caching": False, "max_num_batched_tokens": 128, "speculative_config": DRAFT}, 0),
     "tp2": ({"enable_prefix_caching": False, "tensor_parallel_size": 2}, 0),
 }
 
@@ -40,11 +41,14 @@ def main(checkpoint, out, scenario):
     greedy = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 
     def generate(*lengths):
-        llm.generate([{"prompt_token_ids": ids[:shared] + ids[-length:]} for length in lengths], greedy)
+        llm.generate([{"prompt_token_ids": ids[:shared] + ids[-2 * length : -length]} for length in lengths], greedy)
 
     generate(20, 90, 9)
     generate(12, 5)
     shutil.copytree(f"{out}/faulty", f"{out}/right")
+    if scenario == "mtp":
+        generate(150)
+        shutil.copytree(f"{out}/faulty", f"{out}/chunked")
     llm.apply_model(inject_fault)
     generate(30)
 
