@@ -15,6 +15,8 @@ from tapgate.model.file import ModelFile
 from tapgate.model.text.tokenizer import Tokenizer
 
 NOT_UTF8 = "Failed to parse input"  # how older llama-servers fail a request whose tokens spell no valid text
+UNKNOWN_TOKEN = "Prompt contains invalid tokens"  # how llama-server refuses an id beyond its vocabulary
+OTHER_MODEL = "it serves another model, so give that one with -m"
 UNDERFLOW = -60.0  # servers take logprobs from f32 probabilities, and put a placeholder where those vanish
 
 
@@ -52,6 +54,8 @@ class Api(ABC):
             with self.reading("a completion"):
                 completion = self._complete(query)
         except WrongAnswer as error:
+            if UNKNOWN_TOKEN in str(error):
+                raise BadInput(f"{self.connection.url} has fewer tokens than the model: {OTHER_MODEL}") from None
             if NOT_UTF8 not in str(error):
                 raise
             self.lost.append(query)
@@ -82,7 +86,7 @@ class Api(ABC):
         largest = max([0, *completion.tokens, *(token for row in rows for token in row)])
         if largest >= self._vocab:
             raise BadInput(
-                f"{self.connection.url} gave token {largest}, and the model has {self._vocab}: it serves another model"
+                f"{self.connection.url} gave token {largest}, and the model has {self._vocab}: {OTHER_MODEL}"
             )
         if any(logprob > 1 for row in rows for logprob in row.values()):
             raise BadInput(f"{self.connection.url} gave logits for logprobs: in vLLM, use --logprobs-mode raw_logprobs")

@@ -1,6 +1,8 @@
 """The stated sensitivities and false-alarm rates, on simulated servers."""
 
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,12 +10,13 @@ from scipy import special
 
 from tapgate.gates import pins
 from tapgate.gates.server.clauses import draft_on
-from tapgate.gates.server.clauses.draft_right import accepted_drafts_match_the_oracle, replay
+from tapgate.gates.server.clauses.draft_right import accepted_drafts_match_the_oracle, replay, with_fitting_conventions
 from tapgate.gates.server.clauses.sampling import sampled_tokens_follow_the_distribution
 from tapgate.gates.server.noise import Bands, Errors, Noise, likeliest
 from tapgate.gates.server.predictions import Predictions
 from tapgate.gates.server.queries import TOP, Drafts, Row, ServerCompletion
 from tapgate.gates.server.transcript import SAMPLED
+from tapgate.tools.fixture.presets import preset_for
 
 ROWS, VOCAB = 384, 16
 LOGITS = 2.5 * np.random.default_rng(0).standard_normal((ROWS, VOCAB))
@@ -120,6 +123,28 @@ def test_accepted_count_at_depth_three(drafts, verdict):
     texts, predictions = drafted_texts(drafts)
     assert draft_on.depth_in_use(texts, 3) == 3
     assert accepted_drafts_match_the_oracle(texts, predictions, 3)[0].verdict == verdict
+
+
+def test_convention_under_which_the_count_is_right_is_named():
+    texts, right = drafted_texts(Drafts(23, 16, 8))
+    wrong = Predictions({}, {}, *[dict.fromkeys(right.proposals, 0)] * 2)
+    predictor = SimpleNamespace(
+        model=preset_for("tiny", "qwen4exp"),
+        following=lambda name: SimpleNamespace(predict=lambda *_: right if name == "draft-norm=joint" else wrong),
+    )
+    clause = with_fitting_conventions(accepted_drafts_match_the_oracle(texts, wrong, 3)[0], texts, 3, predictor, None)
+    assert clause.failure.matches == ("--convention draft-norm=joint",)
+
+
+def test_one_wrong_token_fails_unless_rounding_moves_some_row_as_far(predictions):
+    rows = [Row(context, likeliest(logprobs, 1)[0], {}) for context, logprobs in predictions.exact.items()]
+    rows[0] = Row((0,), min(predictions.exact[0,], key=predictions.exact[0,].get), {})
+    errors = Errors.of(rows, predictions.exact)
+    assert Noise(predictions, has_choices=False).worst(errors).fails
+    best = likeliest(predictions.exact[1,], 1)[0]
+    moved = {token: logprob - 6 * (token != best) for token, logprob in predictions.exact[1,].items()}
+    unsteady = replace(predictions, imitated=predictions.imitated | {(1,): moved})
+    assert not Noise(unsteady, has_choices=False).worst(errors).fails
 
 
 @pytest.mark.parametrize(("stated", "verdict"), [(0, "fail"), (1, "fail"), (2, "pass"), (3, "fail"), (None, "not_run")])

@@ -11,6 +11,8 @@ from server_verdicts import DRAFT_ON, FOR_ANY_SERVER, failed, passed, run_gate, 
 from tapgate.gates.server.clauses import consistency, draft_on, draft_right, sampling
 from tapgate.gates.server.clauses.model import LOGPROBS, MARGINS
 from tapgate.model.errors import BadInput
+from tapgate.model.file import open_model
+from tapgate.refsets.defaults import MODEL
 
 
 def test_draft_off_fails_only_the_clauses_that_say_it_is_on(engine, model):
@@ -58,3 +60,8 @@ def test_wrong_depth_fails_and_the_real_one_is_still_judged(engine, model):
 def test_second_server_must_have_the_draft_off(engine, model):
     with pytest.raises(BadInput, match="--plain-url must have the draft off"):
         run_gate(engine.plain_url, model, plain_url=engine.drafting_url)
+
+
+def test_model_with_a_larger_vocabulary_is_refused(engine):
+    with pytest.raises(BadInput, match="serves another model, so give that one with -m"):
+        run_gate(engine.plain_url, open_model(MODEL))
