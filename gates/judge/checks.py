@@ -115,6 +115,17 @@ def _blocks(chosen: Estimate, expected: Sequence[Estimate]) -> tuple[Tensor, Ten
     return margin, band, best, ((margin > 0) & (margin <= band)).double()
 
 
+def _in_order_of(oracle: Tensor, tap: Estimate) -> Estimate:
+    """An engine lists a row's experts [R, K, ...] in any order. Give each of the oracle's the nearest that is left."""
+    rows = torch.arange(len(oracle), device=oracle.device)[:, None]
+    distances = torch.cdist(*(x.reshape(*oracle.shape[:2], -1) for x in (oracle, tap.value))).nan_to_num()
+    order = []
+    for place in range(oracle.shape[1]):
+        order.append(distances[:, place].argmin(1, keepdim=True))
+        distances[rows, :, order[-1]] = math.inf
+    return tap[rows, torch.cat(order, 1)]
+
+
 class OracleCheck(Check):
     """Each tap against the oracle's result from the run's own inputs: row by row, and pooled."""
 
@@ -139,10 +150,12 @@ class OracleCheck(Check):
         if node.role is Role.CHOICE:
             margin, band = routing.regret(_scores(expected[0]), tap.value)
             return margin, band, torch.ones_like(band), ((margin > 0) & (margin <= band)).double()
-        oracle = concat(expected[0])
+        oracle, unordered = concat(expected[0]), any(self.plan.unordered(node.name, chunk) for chunk in rows)
+        if unordered:
+            tap = _in_order_of(oracle.value, tap)
         difference = Estimate(tap.value - oracle.value, tap.variance + oracle.variance)
         error, band, norm = _rows(difference.value, difference.variance, oracle.value)
-        if node.role is Role.PER_EXPERT and any(self.plan.unordered(node.name, chunk) for chunk in rows):
+        if unordered:
             in_doubt = self.evaluators[0].order_in_doubt
             doubts = [in_doubt[c] if self.plan.unordered(node.name, c) else band.new_zeros(c.rows) for c in rows]
             band = band.masked_fill(torch.cat(doubts) > 0, math.inf)

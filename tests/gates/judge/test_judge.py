@@ -196,6 +196,15 @@ def test_experts_are_held_as_a_set():
     assert judged(taps).failure is None and held(taps).failure is None
 
 
+@pytest.mark.parametrize("tap", ["ffn_moe_weights_norm-2", "ffn_moe_down-2"])
+def test_experts_come_in_any_order_where_the_choice_has_no_tap_but_each_must_come(tap):
+    taps = llama_taps(lambda name: name in ("attn_residual-2", tap), steps=1)
+    taps.taps[0][tap] = taps.read(0, tap).flip(1)
+    assert judged(taps).failure is None and judged(taps).scores[tap].rows > 3
+    taps.taps[0][tap] = taps.read(0, tap)[:, [0, 0]]
+    assert judged(taps).failure.tap == tap
+
+
 def test_another_argmax_passes_only_within_the_two_sides_error():
     taps = llama_taps(lambda name: name in ("l_out-3", "result_output"), steps=1)
     logits = taps.read(0, "result_output")
