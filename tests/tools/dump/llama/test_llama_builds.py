@@ -19,6 +19,11 @@ from tapgate.tools.dump.llama.naming import Namer
 from tapgate.tools.dump.llama.shim import Command, Shim
 
 SHORT = (*tokens(range(40, 58)), "-ub", 17, "-t", 1)  # a chunk of over 16 rows keeps only its last logits
+B9222_BUGS = {
+    "l2_norm_clamps": "q_conv_predelta-0",
+    "draft_fed_before_the_final_norm": "mtp_h_input-4",
+    "chain_fed_unnormed_output": "mtp_h_input-4",  # the same bug, in the draft's own output
+}
 
 
 def copy_of(name, folder, libraries="lib", headers="include"):
@@ -40,15 +45,15 @@ def test_a_right_build_passes_in_one_command(name):
 
 
 def test_one_run_names_both_bugs_of_b9222():
-    found = {finding["tap"]: finding["matches"] for finding in report_of("--llama", llama_build("b9222"))["findings"]}
-    assert KNOWN_FAULTS["l2_norm_clamps"].title in found["q_conv_predelta-0"]
-    assert KNOWN_FAULTS["draft_fed_before_the_final_norm"].title in found["mtp_h_input-4"]
-    assert {tap.partition("-")[0] for tap in found} <= {"q_conv_predelta", "k_conv_predelta", "mtp_h_input"}
+    findings = report_of("--llama", llama_build("b9222"))["findings"]
+    assert [(finding["tap"], finding["matches"]) for finding in findings] == [
+        (tap, [KNOWN_FAULTS[fault].title]) for fault, tap in B9222_BUGS.items()
+    ]
 
 
-def test_b9222_passes_once_its_two_bugs_are_waived():
-    waived = ("--waive", "l2_norm_clamps", "--waive", "mtp_h_input*")
-    assert tapgate("compare", "--llama", llama_build("b9222"), *SHORT, *waived, "--no-blind-spots").exit_code == 0
+def test_b9222_passes_once_its_bugs_are_waived():
+    waivers = [f"--waive={fault}" for fault in B9222_BUGS]
+    assert tapgate("compare", "--llama", llama_build("b9222"), *SHORT, *waivers, "--no-blind-spots").exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -61,8 +66,9 @@ def test_b9222_passes_once_its_two_bugs_are_waived():
 )
 def test_a_misread_tensor_fails_at_its_op(misread, name, tensor, layer, tap):
     misread(MODEL, tensor, 1.01)
-    own_bugs = ["mtp_h_input-4"] * (name == "b9222")
-    assert faults_in("--llama", llama_build(name), *SHORT, "--layers", layer) == [*own_bugs, tap]
+    own_bugs = B9222_BUGS.values() if name == "b9222" else ()
+    found = faults_in("--llama", llama_build(name), *SHORT, "--layers", layer)
+    assert [first for first in found if first not in own_bugs] == [tap]
 
 
 def test_a_nan_is_a_verdict_in_compare(misread):
