@@ -26,6 +26,7 @@ _LADDERS = {
 # These decide only which advice is given.
 SYSTEMATIC_SHARE = 0.25  # of the squared error: if a gain accounts for more, it is no rounding
 EVERY_ROW = 2.0  # deviations that the median row must err by: rounding spares no row
+SPARED = 0.05  # of the median row's error
 LIKE_ROUNDING = (0.1, 1.3)  # the RMS error, in deviations, under a precision that explains it
 REPEATED = 2.0  # `Pattern.repeats` above this points to the weights
 
@@ -49,7 +50,7 @@ def coarser_precision(hypotheses: Hypotheses, key: Key, failing: Collection[str]
     hypotheses.runner(list(checks.values()))
     fits: dict[tuple[str, bool], str] = {}
     for (field, value), check in checks.items():
-        if _rounds_so(check, name):
+        if _rounds_so(check, name) and not (field == "kv" and _spares_a_row(check, name)):
             fits.setdefault((field, value == "ggml"), value)
     if not fits:
         return None
@@ -81,6 +82,12 @@ def _passes_elsewhere(check: Check, name: str) -> bool:
     """An op is rounded alike in every layer, so where one layer passes, the activations' type is not the cause."""
     node, nodes = check.plan.nodes[name], check.plan.nodes
     return any((nodes[other].op, nodes[other].kind) == (node.op, node.kind) for other in filter(check.passes, nodes))
+
+
+def _spares_a_row(check: Check, name: str) -> bool:
+    """Every row reads the cache, so its rounding shows in all of them."""
+    pattern = check.pooled[name].pattern
+    return pattern is not None and pattern.least_error < SPARED * pattern.typical_error
 
 
 def _rounds_so(check: Check, name: str) -> bool:

@@ -69,6 +69,7 @@ class Pattern:
     scaled_error: float  # RMS, in deviations: about 1 or less for an engine that rounds as declared
     row_error: float  # a row's squared error, in variances
     typical_error: float  # the RMS in the median row
+    least_error: float  # and in the row that errs least
     gain: float
     gain_share: float  # of the squared error, what a gain for each head accounts for
     repeats: float  # how much of it every row shares: about 1 for rounded activations, and more for other weights
@@ -197,11 +198,13 @@ class Pool:
         sums, total = self._sums, max(float(self._errors), 1e-300)
         _, products, squares, _ = sums.rows.sum(1)
         elements = (sums.rows[_SQUARES] > 0).sum() * sums.head_width
+        by_row = np.sqrt(sums.rows[_ERRORS].mean(1) / sums.head_width)
         return Pattern(
             deviation=math.sqrt(elements / squares.sum()) if elements else math.inf,
             scaled_error=math.sqrt(total / (sums.rows[0].size * sums.head_width)),
             row_error=total / len(sums.clusters),
-            typical_error=math.sqrt(np.median(sums.rows[_ERRORS].mean(1)) / sums.head_width),
+            typical_error=float(np.median(by_row)),
+            least_error=float(by_row.min()),
             gain=float(products.sum() / squares.sum()) if elements else 0.0,
             gain_share=float((np.square(products) / squares.clip(1e-300)).sum()) / total,
             repeats=float(np.square(sums.channels[_MEANS]).sum()) / total * sums.distinct_rows / len(sums.clusters),

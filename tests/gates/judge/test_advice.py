@@ -105,6 +105,12 @@ def test_an_undeclared_cache_type_is_suggested_and_then_passes(kv):
     assert only_finding(taps, kv=kv).tap == "attn_pregate-3"
 
 
+def test_noise_that_spares_the_first_rows_is_not_put_down_to_the_cache():
+    taps, coarse = (run_engine(replace(F32, kv=kv), ATTENTION, layers=(3,)) for kv in ("f16", "q4_0"))
+    taps.taps[0]["attn_pregate-3"][4:] = coarse.read(0, "attn_pregate-3")[4:]
+    assert "coarser" not in said(only_finding(taps))
+
+
 def test_sums_in_f16_are_allowed_for_once_they_are_declared(tmp_path):
     model = tiny_model(tmp_path / "m.gguf", "Q8_0", width=2048, experts=0, ffn_width=32, delta_dim=32, vocab=288)
     precision, steps = replace(F32, activations="f16", accumulation="f16"), [step("trunk", 0, range(16))]

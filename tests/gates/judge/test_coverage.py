@@ -13,10 +13,11 @@ from safetensors.torch import save_file
 
 from tapgate.gates import assert_taps
 from tapgate.gates.compare import Inconclusive
+from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
 from tapgate.model.errors import BadInput
 from tapgate.tools.cli import main
 from tapgate.tools.cli.commands import compare as compare_command
-from tapgate.tools.dev.sensitivity.trial import PRECISIONS, Trial, known_fault_verdicts, smallest_gains
+from tapgate.tools.dev.sensitivity.trial import PRECISIONS, Trial, known_fault_verdicts, smallest_gains, speculation
 from tapgate.tools.fixture import tiny_model
 
 
@@ -55,6 +56,14 @@ def test_the_sensitivity_command_measures_an_op_and_a_known_fault():
     for claimed, caught in smallest_gains(trial, "z-0"):
         assert claimed / 3 < caught < 3 * claimed < 0.1
     assert known_fault_verdicts(Trial(embedded().path, PRECISIONS["bf16"], 4), 2) == ["named"] * 3
+
+
+def test_with_all_taps_a_bf16_pass_lists_only_the_faults_that_are_finer_than_bf16():
+    steps = speculation(Trial(embedded().path, PRECISIONS["bf16"], 32))
+    result = compared(run_engine(BF16, ALL, steps=steps, layers=(2, 3, 4)), blind_spots=True)
+    finer = ("l2_norm_clamps", "delta_output_in_f16", "state_in_bf16")
+    assert result.data["blind_spots"] == [KNOWN_FAULTS[fault].title for fault in finer]
+    assert all(KNOWN_FAULTS[fault].shown_by in "".join(result.notices) for fault in finer)
 
 
 def test_logits_after_many_untapped_layers_are_no_pass(tmp_path):

@@ -23,9 +23,10 @@ KNOWN_FAULTS = {
     "rope_frequencies_from_head_width": KnownFault("RoPE frequencies from the head width, not the rotary width", _ROPE),
     "rope_turns_the_whole_head": KnownFault("RoPE turns the whole head", _ROPE),
     "delta_output_in_f16": KnownFault(
-        "delta output held in f16", "the delta rule's attn_output saved in f32, or values of it that overflow f16"
+        "delta output held in f16",
+        "the delta rule's attn_output computed and saved in f32, or values that overflow f16",
     ),
-    "state_in_bf16": KnownFault("recurrent state held in bf16", "new_state saved in f32"),
+    "state_in_bf16": KnownFault("recurrent state held in bf16", "new_state saved in f32, with f32 or ggml activations"),
     "q5_k_experts_decoded_as_q4_k": KnownFault("Q5_K experts decoded as Q4_K", "ffn_moe_topk and ffn_moe_out"),
     "every_third_z_never_written": KnownFault("every third value head's z never written", "z"),
     "draft_fed_before_the_final_norm": KnownFault(
