@@ -100,6 +100,7 @@ MATMULS = {
     "f16 on truncating tensor cores": (PREFILL, "Q4_K", lambda x, w: tensor_core(x.half(), w.half(), toward_zero_f32)),
     "f16 sums, undeclared": (Precision("f16"), "Q8_0", lambda x, w: tensor_core(x.half(), w.half(), in_half)),
     "serial f16 sums": (Precision("f16", accumulation="f16"), "Q8_0", serial_half_dot),
+    "serial f16 sums, undeclared": (Precision("f16"), "Q8_0", serial_half_dot),
     "bf16": (Precision("bf16"), "Q8_0", lambda x, w: (x.bfloat16().float() @ w.bfloat16().float().T).bfloat16()),
     "q8_0": (LLAMA_CPP, "Q8_0", lambda x, w: eight_bit(x, 32) @ w.T),
     "q8_K": (LLAMA_CPP, "Q6_K", lambda x, w: eight_bit(x, 256, torch.float32) @ w.T),

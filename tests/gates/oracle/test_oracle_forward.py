@@ -92,7 +92,7 @@ def after_bare_history(history, last, taps):
     source = MemoryTaps()
     source.add(history, {})
     source.add(last, taps)
-    return judged(source, BF16)
+    return embedded_judge().scores(Run(source, BF16))
 
 
 def test_a_stale_state_fails_after_history_that_came_as_tokens(oracle):
@@ -101,13 +101,13 @@ def test_a_stale_state_fails_after_history_that_came_as_tokens(oracle):
         return oracle.run(steps, ["linear_attn_out-0"], variant=Variant(Rounding(BF16))).taps[1]
 
     steps = step("trunk", 0, TOKENS[:64], tapped=False), step("trunk", 64, TOKENS[64:68])
-    assert after_bare_history(*steps, linear_attn_out(64)).failure is None
-    assert after_bare_history(*steps, linear_attn_out(58)).failure.tap == "linear_attn_out-0"
+    assert after_bare_history(*steps, linear_attn_out(64))["linear_attn_out-0"].ratio < 1
+    assert after_bare_history(*steps, linear_attn_out(58))["linear_attn_out-0"].ratio > 1
 
 
 def test_half_a_head_cannot_vanish_after_a_long_prompt(oracle):
     steps = step("trunk", 0, [7 * index * index % 1021 for index in range(400)], tapped=False), step("trunk", 400, [5])
     found = oracle.run(steps, ["Qcur-3", "attn_pregate-3"], variant=Variant(Rounding(BF16))).taps[1]
     found["attn_pregate-3"].view(-1, 256)[:, 128:] = 0
-    score = after_bare_history(*steps, found).scores["attn_pregate-3"]
+    score = after_bare_history(*steps, found)["attn_pregate-3"]
     assert score.ratio > 2 and score.band > 0.02

@@ -1,17 +1,26 @@
 """A quick sample of the false-alarm count, and the tool's own bookkeeping."""
 
+import itertools
+import re
+from types import SimpleNamespace
+
 import pytest
 from click.testing import CliRunner
 from oracle_support import embedded
 
+from tapgate.gates.oracle.forward import forward
 from tapgate.model.errors import BadInput
+from tapgate.model.file import open_model
+from tapgate.model.spec import Yarn
 from tapgate.tools import false_alarms
 from tapgate.tools.dev.false_alarms import engines
 from tapgate.tools.dev.false_alarms.cases import LEVELS, TEXTS, Case
+from tapgate.tools.dev.false_alarms.models import FIXTURES, write_checkpoint, write_fixture
+from tapgate.tools.fixture import tiny_model
 
 
 def count(arguments, *more):
-    return CliRunner().invoke(false_alarms.command, [*arguments.split(), "--device", "cpu", *map(str, more)])
+    return CliRunner().invoke(false_alarms.command, ["--device", "cpu", *arguments.split(), *map(str, more)])
 
 
 def test_the_cases_cover_every_text_and_level_and_all_lengths():
@@ -20,11 +29,41 @@ def test_the_cases_cover_every_text_and_level_and_all_lengths():
     assert {1, 2000} <= {len(case.prompt) for case in cases}
 
 
-@pytest.mark.parametrize(("engine", "seeds"), [("emulated", 10), ("llama.cpp", 3), ("llama.cpp-fa", 3)])
-def test_right_engines_raise_no_alarm(engine, seeds):
-    result = count(f"--engine {engine} -n {seeds} --seed {seeds + len(engine)} --max-rows 100 --fixtures")
+@pytest.mark.parametrize(
+    ("engine", "needs", "first", "runs"),
+    [
+        ("emulated", "torch", 0, 8),
+        ("llama.cpp", "llama_cpp", 2, 3),
+        ("llama.cpp-fa", "llama_cpp", 7, 3),
+        ("transformers", "transformers", 12, 3),
+        ("mlx", "mlx_lm", 17, 3),
+    ],
+)
+def test_right_engines_raise_no_alarm(engine, needs, first, runs):
+    pytest.importorskip(needs)
+    result = count(f"--engine {engine} -n {runs} --seed {first} --max-rows 64 --fixtures")
     assert result.exit_code == 0, result.output
-    assert f"0 of {seeds} prompts raised an alarm" in result.output and "closest row band: 0." in result.output
+    assert all(f"{name}.gguf" in result.output for name in FIXTURES)
+    assert f"0 of {runs} prompts raised an alarm" in result.output and "closest row band: 0." in result.output
+
+
+def test_a_checkpoint_that_is_made_of_a_gguf_file_holds_the_same_model(tmp_path):
+    model = write_fixture(tmp_path, "realistic-dense")
+    ours, theirs = (
+        forward(own, [1, 2, 3])["h_nextn"] for own in (model, open_model(write_checkpoint(tmp_path, model)))
+    )
+    assert (ours - theirs).norm() < 0.03 * ours.norm()
+
+
+def test_a_model_that_a_checkpoint_cannot_hold_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="give its checkpoint with -m"):
+        write_checkpoint(tmp_path, tiny_model(tmp_path / "scaled.gguf", yarn=Yarn(4.0, 4096)))
+
+
+def test_no_run_starts_after_the_time_is_up(monkeypatch):
+    clock = itertools.chain([0, 1], itertools.repeat(99))
+    monkeypatch.setattr(false_alarms, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    assert "0 of 1 prompts" in count("--engine emulated -n 5 --max-rows 1 --seconds 9").output
 
 
 def test_an_alarm_is_counted_with_its_seed_and_a_log_is_resumed(monkeypatch, tmp_path):
@@ -42,6 +81,7 @@ def test_an_alarm_is_counted_with_its_seed_and_a_log_is_resumed(monkeypatch, tmp
     first, second = (count(f"--engine emulated --seed 1 -n {n} --max-rows 1 --log", tmp_path / "log") for n in (1, 2))
     assert first.exit_code == second.exit_code == 1 and seeds == [1, 2]
     assert "ALARM --engine emulated --seed 1" in first.output and "1 of 2 prompts raised" in second.output
+    assert re.search(r"\| emulated +\| +1-2 \| +2 \| +2 \| +1 \| +0 \| +1 \|", second.output)
 
 
 def test_a_file_that_is_no_log_is_refused_and_left_alone(tmp_path):
