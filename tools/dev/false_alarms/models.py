@@ -34,7 +34,7 @@ def write_fixture(folder: Path, name: str) -> ModelFile:
 def write_checkpoint(folder: Path, model: ModelFile) -> Path:
     """In bf16 and in the released layout, so that transformers and mlx-lm load it. It has no draft and no tokenizer."""
     spec = model.spec
-    if spec.architecture not in (qwen35.MOE.name, qwen35.DENSE.name) or spec.yarn or spec.expert_scale != 1:
+    if spec.architecture not in (qwen35.MOE.name, qwen35.DENSE.name) or spec.yarn:
         raise BadInput(f"{model.path} cannot be made into a checkpoint: give its checkpoint with -m")
     shapes = qwen35.outer_shapes(spec) | qwen35.layer_shapes(spec)
     if sum(map(math.prod, shapes.values())) > MOST_WEIGHTS:
