@@ -68,7 +68,7 @@ POOLED_MARGIN = 2.0
 FIXED_GAIN = 1.3e-3
 
 # PIN(2026-12-25): that allowance is at least this many deviations, for ops as coarse as a 4-bit cache.
-FIXED_LEAST_SIGMAS = 0.075
+FIXED_LEAST_SIGMAS = 0.05
 
 # PIN(2026-12-25): and at most this many, for ops as fine as f32, where all of the error may be one fixed bias.
 FIXED_MOST_SIGMAS = 1.5

@@ -77,13 +77,17 @@ def _smallest_term(check: OracleCheck, key: Key) -> float:
     return min(float(check.tests.term_sizes[name]) for name in terms) if across_layers else math.inf
 
 
-def faults_shown(check: OracleCheck) -> set[str]:
+def faults_shown(check: OracleCheck, model: ModelFile) -> set[str]:
+    """The ids of the known faults that would have failed in every form that this model can have."""
+    shown = {form.id for form in check.tests.forms_shown}
+    others = (form for form in FAULTS if form.id in shown and form not in check.tests.forms_shown)
+    shown -= {form.id for form in others if form.changed_nodes(model)}
     plan = check.plan
     last_tokens = any(
         chunk.graph == "draft" and chunk.rows > 1 and chunk.last and plan.nodes[name].kind is Kind.EMBEDDING
         for name, chunk in plan.computed
     )
-    return check.tests.faults_shown | ({WRONG_TOKEN} if last_tokens else set())
+    return shown | ({WRONG_TOKEN} if last_tokens else set())
 
 
 def gains_shown(check: OracleCheck) -> dict[str, float]:

@@ -106,7 +106,7 @@ class Judge:
         hypotheses = None
         if isinstance(check, OracleCheck):
             hypotheses = Hypotheses(check, self._weights, self._run)
-            outcome.faults_shown, outcome.gains_shown = coverage.faults_shown(check), coverage.gains_shown(check)
-            outcome.blunt = coverage.blunt_taps(check)
+            outcome.faults_shown = coverage.faults_shown(check, self._weights.model)
+            outcome.gains_shown, outcome.blunt = coverage.gains_shown(check), coverage.blunt_taps(check)
         Diagnosis(check, self._nodes, hypotheses).report(outcome, waived_stages)
         return outcome

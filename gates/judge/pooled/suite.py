@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tapgate.gates import pins
 from tapgate.gates.judge.dependencies import Plan
+from tapgate.gates.judge.diagnose.signatures.fault import Fault
 from tapgate.gates.judge.pooled.pool import ExpertShares, Pattern, Pool, Projection, Residual, places
 from tapgate.gates.judge.pooled.probes import Probe, Probes, is_decode
 from tapgate.gates.judge.pooled.statistics import NARROW, WHOLE, Allowance, Measure, Terms, significance
@@ -19,6 +20,8 @@ from tapgate.gates.oracle.graph.nodes import Key, Kind, Node, Role
 from tapgate.gates.oracle.graph.timeline import RowChunk
 
 Path = tuple[str, bool]  # the precision of some rows, and whether they were decoded
+
+CURVATURE = 1.1  # an untapped op's effect is not quite linear in its gain, so a pass claims this much less
 
 
 @dataclass
@@ -52,7 +55,7 @@ class PooledTests:
         self._run, self._plan, self._probes = run, plan, probes
         self._quantile = significance(len({name for name, _ in plan.targets}))
         self.taps: dict[str, Pooled] = defaultdict(Pooled)
-        self.faults_shown: set[str] = set()  # the known faults that would have failed
+        self.forms_shown: set[Fault] = set()  # the forms of known faults that would have failed
         self.gains_shown: dict[str, float] = {}  # for an untapped node, the smallest gain error that would have failed
         self.term_sizes: dict[str, Tensor] = {}  # each untapped term of a sum, relative to that sum
         self._pools: dict[tuple[str, Path], Pool] = {}
@@ -166,7 +169,7 @@ class PooledTests:
     def _project(self, probe: Probe, node: Node, moves: Mapping[RowChunk, Tensor]) -> None:
         if node.role is Role.BLOCKS:
             if probe.fault and any((excess > 0).any() for excess in moves.values()):
-                self.faults_shown.add(probe.fault.id)
+                self.forms_shown.add(probe.fault)
             return
         projections: dict[Path, Projection] = {}
         by_band = []
@@ -191,7 +194,7 @@ class PooledTests:
             ]
         found.measures += measures
         if band_reach < 1 or any(measure.reach < 1 for measure in measures):
-            self.faults_shown.add(probe.fault.id)
+            self.forms_shown.add(probe.fault)
 
     def _add_share(self, tap: str, projection: Projection, op: Node) -> None:
         measure = projection.share(op.op, self._allowance(op))
@@ -202,7 +205,7 @@ class PooledTests:
         return NARROW if math.prod(op.shape) < pins.NARROW_BELOW else WHOLE
 
     def _note_gain(self, op: Node, reach: float) -> None:
-        self.gains_shown[op.name] = min(reach, self.gains_shown.get(op.name, math.inf))
+        self.gains_shown[op.name] = min(CURVATURE * reach, self.gains_shown.get(op.name, math.inf))
 
 
 def _mixes_experts(node: Node) -> bool:
