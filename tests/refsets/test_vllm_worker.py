@@ -92,6 +92,16 @@ def test_a_fault_on_one_rank_fails_at_its_op(served, tmp_path):
     assert compare(tmp_path, served, blind_spots=False).first_failure.tap == "Vcur-1"
 
 
+def test_one_rank_may_lag_by_the_last_pass_and_no_other(served, tmp_path):
+    first, *_, last = sorted(record(served, tmp_path, ranks=2, passes=PASSES[:1]).glob("rank1/*.pt"))
+    last.rename(tmp_path / "aside")
+    assert "not every rank had saved it" in open_taps(tmp_path, served.spec).notices[-1]
+    (tmp_path / "aside").rename(last)
+    first.unlink()
+    with pytest.raises(TapSetError, match=r"cannot read .*pass00000\.pt"):
+        open_taps(tmp_path, served.spec)
+
+
 def test_a_recording_that_would_mislead_is_refused(served, tmp_path):
     with pytest.raises(TapSetError, match="enforce_eager"):
         serve(served, "vllm", lambda rank: worker_of(rank, Runner, eager=False).record_taps(str(tmp_path)))

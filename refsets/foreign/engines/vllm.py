@@ -30,10 +30,14 @@ def read_passes(files: list[Path]) -> Dump:
     size, count = get(engine, "ranks", int, 1), max(map(len, ranks.values()))
     if size != len(ranks):
         raise TapSetError(f"the engine ran on {size} ranks, and there are folders for {len(ranks)}")
+    notices = []
+    if count > 1 and min(map(len, ranks.values())) == count - 1:  # vLLM returns when its first rank has finished
+        count -= 1
+        notices.append(f"pass {count}, the last, was not judged: not every rank had saved it")
     batches = [_batch([pass_path(folder, rank, index) for rank in range(size)]) for index in range(count)]
     producer = Producer("vLLM", get(engine, "version", str, ""), get(engine, "device", str, ""))
     precision = DeclaredPrecision(state=get(engine, "state", str), kv=get(engine, "kv", str))
-    return Dump("vllm", Info(None, producer, precision, "shifted"), passes_of(batches))
+    return Dump("vllm", Info(None, producer, precision, "shifted"), passes_of(batches), notices)
 
 
 def _load(path: Path) -> dict[str, Any]:
