@@ -118,7 +118,8 @@ def _blocks(chosen: Estimate, expected: Sequence[Estimate]) -> tuple[Tensor, Ten
 def _in_order_of(oracle: Tensor, tap: Estimate) -> Estimate:
     """An engine lists a row's experts [R, K, ...] in any order. Give each of the oracle's the nearest that is left."""
     rows = torch.arange(len(oracle), device=oracle.device)[:, None]
-    distances = torch.cdist(*(x.reshape(*oracle.shape[:2], -1) for x in (oracle, tap.value))).nan_to_num()
+    expected, found = (x.reshape(*oracle.shape[:2], -1) for x in (oracle, tap.value))
+    distances = torch.cdist(expected, found).nan_to_num()
     order = []
     for place in range(oracle.shape[1]):
         order.append(distances[:, place].argmin(1, keepdim=True))
