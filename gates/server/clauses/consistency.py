@@ -80,5 +80,5 @@ def tokens_after_a_rejection_are_right(
 def _is_off(control: Errors, noise: Noise) -> bool:
     """The control has few rows, so a median beyond the narrowest band counts too."""
     worst = noise.worst(control)
-    typical = np.median(sizes(control.logprobs)) if control.logprobs else 0
+    typical = float(np.median(sizes(control.logprobs))) if control.logprobs else 0
     return bool(worst and worst.fails) or typical > noise.logprobs.narrowest

@@ -30,8 +30,8 @@ class FeatureSum:
     def add(self, feature: Reals, drawn: int, exact: Reals, imitated: Reals) -> None:
         centred = feature - exact @ feature
         self.deviation += centred[drawn]
-        self.variance += exact @ centred**2
-        self.drift += imitated @ centred
+        self.variance += float(exact @ centred**2)
+        self.drift += float(imitated @ centred)
 
     @property
     def band(self) -> float:
