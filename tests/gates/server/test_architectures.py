@@ -10,6 +10,11 @@ from tapgate.gates.server.clauses.model import LOGPROBS
 from tapgate.tools.fixture import tiny_model
 
 SIZES = SMALL | {"width": 128, "key_heads": 2, "value_heads": 4}
+# The flags that give a server a fault, and the known fault that the gate must name.
+FAULTS = {
+    "qwen3next": (["--rope-freq-base", 10_000], "RoPE base 10,000, not the file's 10,000,000"),
+    "qwen4exp": (["--override-kv", "qwen4exp.attention.indexer.top_k=int:512"], "attention stays dense"),
+}
 
 
 def cases():
@@ -20,7 +25,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("build", "architecture", "depth"), list(cases()))
-def test_right_server_passes_and_a_wrong_rope_base_is_named(tmp_path, build, architecture, depth):
+def test_right_server_passes_and_a_fault_is_named(tmp_path, build, architecture, depth):
     model = tiny_model(tmp_path / "model.gguf", "F32", architecture=architecture, has_draft=bool(depth), **SIZES)
 
     def gate(*flags):
@@ -31,6 +36,7 @@ def test_right_server_passes_and_a_wrong_rope_base_is_named(tmp_path, build, arc
     assert not failed(right)
     assert FOR_ANY_SERVER | {consistency.CONCURRENT, consistency.CHUNKED} <= passed(right)
     assert (draft_right.ACCEPTED in passed(right)) == bool(depth)
-    wrong = gate("--rope-freq-base", 10_000)
+    flags, fault = FAULTS[architecture]
+    wrong = gate(*flags)
     assert set(failed(wrong)) == {LOGPROBS}
-    assert wrong.first_failure.matches[0].startswith("RoPE base 10,000, not")
+    assert wrong.first_failure.matches[0] == fault
