@@ -104,7 +104,9 @@ class Judgement:
     def clause(self, name: str) -> Clause:
         steps = len({step for step, _ in self.by_step})
         detail = f"{count(len(self.scores), 'tap')} in {count(steps, 'step')}"
-        margins = self.margins()
+        is_waived = self.findings and not self.failure
+        detail += f"; {count(len(self.findings), 'fault')} waived" if is_waived else ""
+        margins = {} if is_waived else self.margins()
         if worst := margins.pop("row band", None):
             detail += f"; worst {worst['tap']} at {worst['share']:.2f} of its band"
         if margins:

@@ -30,8 +30,8 @@ class Symptom:
 
 def find_symptoms(check: Check) -> list[Symptom]:
     keys: dict[str, list[Key]] = defaultdict(list)
-    for key in sorted(check.scores, key=lambda key: key[1].index):
-        keys[key[0]].append(key)
+    for name, chunk in sorted(check.scores, key=lambda key: key[1].index):
+        keys[name].append((name, chunk))
     found = {}
     for name in filter(check.fails, keys):
         key = next((key for key in keys[name] if check.scores[key].ratio > 1), None)
@@ -77,7 +77,8 @@ def _telling(pooled: Pooled) -> Measure:
 
 
 def _problems(check: Check) -> Iterator[tuple[int, str, str]]:
-    run, problems = check.run, {}
+    run = check.run
+    problems: dict[tuple[int, str], str] = {}
     for evaluator in reversed(check.evaluators):
         whose = "" if evaluator.run is run else "in the reference, "
         problems |= {at: whose + problem for at, problem in evaluator.plan.taps.problems.items()}

@@ -49,7 +49,7 @@ def test_every_independent_fault_is_in_every_report(three_faults, tmp_path):
 def test_waived_faults_pass_and_stay_visible(three_faults, tmp_path):
     waivers = [f"--waive={pattern}" for pattern in ("z", "l2_norm_clamps", "Vcur-3", "gate")]
     result = command(three_faults, tmp_path, "--no-blind-spots", *waivers)
-    assert result.exit_code == 0 and result.stdout.count("WAIVED") == 3 and "3 waived" in result.stdout
+    assert result.exit_code == 0 and result.stdout.count("WAIVED") == 3 and "3 faults waived" in result.stdout
     assert "nothing needed the waiver 'gate'" in result.stdout
 
 
