@@ -111,7 +111,7 @@ class PooledTests:
         for (name, _, term), projection in self._shares.items():
             self._add_share(name, projection, self._plan.nodes[term])
         for (name, _, mix), shares in self._experts.items():
-            self.taps[name].measures += shares.measures(mix)
+            self.taps[name].measures += shares.measures(self._plan.nodes[mix].op)
         for probe, name, moves in self._probes.directions(index) if self._probes else ():
             self._project(probe, self._plan.nodes[name], moves)
         for held in (self._pools, self._shares, self._experts, self._latest, self._judged):
