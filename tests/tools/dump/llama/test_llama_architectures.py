@@ -81,3 +81,11 @@ def test_a_step_that_keeps_some_rows_is_refused_where_llama_cpp_has_no_snapshots
     arguments = run_on("0.3.38", models["qwen3next"].path)
     result = tapgate("dump", "--dest", tmp_path / "set", "--like", tmp_path / "steps", *arguments)
     assert result.exit_code == 2 and "can roll back only a whole step" in result.stderr
+
+
+def test_the_last_steps_of_qwen4exp_keep_the_history_that_they_need(models, tmp_path):
+    model = models["qwen4exp"].path
+    taps = dumped(tmp_path / "set", *run_on("0.3.38", model), *tokens(PROMPT), "--steps", "last9")
+    assert set(taps.names(0)) == {"Kcur-2", "Vcur-2", "indexer_k_raw-2", "indexer_pool_k_new-2"}
+    assert "ple_conv_state_last-1" in taps.names(2)
+    assert faults_in(tmp_path / "set", "-m", model) == []
