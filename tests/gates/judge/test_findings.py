@@ -8,11 +8,12 @@ import pytest
 import torch
 from click.testing import CliRunner
 from emulated_engine import ALL, BF16, F32, MODULES, compared, only_finding, run_engine, said, text, times
-from oracle_support import embedded, step
+from oracle_support import embedded, reference, step
 from safetensors.torch import save_file
 
 from tapgate.gates import assert_taps
 from tapgate.gates.judge.diagnose.signatures import FAULTS
+from tapgate.refsets.defaults import REFSET
 from tapgate.tools.cli import main
 
 [CLAMP] = (fault for fault in FAULTS if fault.id == "l2_norm_clamps")
@@ -105,3 +106,10 @@ def test_rows_with_the_same_history_must_have_the_same_bits(both_ways):
 def test_batch_invariance_with_no_repeated_row_is_inconclusive():
     result = compared(run_engine(BF16, ["attn_norm-0"], rows=4), batch_invariant=True)
     assert not result.passed and "no tapped row is computed twice" in result.error
+
+
+def test_a_waiver_also_covers_what_its_fault_does_to_the_comparison_with_a_set():
+    steps = reference().source.steps[:1]
+    taps = run_engine(F32, ALL, {"z-0": times(1.5)}, steps=steps, layers=(0, 1))
+    assert [clause.verdict for clause in compared(taps, refset=REFSET).clauses] == ["fail", "pass", "fail"]
+    assert compared(taps, refset=REFSET, waive="z-0").passed
