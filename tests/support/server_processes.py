@@ -54,13 +54,19 @@ def serving(command):
             deadline = time.monotonic() + START_SECONDS
             while not _healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise RuntimeError(f"the server did not start: {log.read()[-2000:].decode(errors='replace')}")
+                    raise RuntimeError(f"the server did not start: {_end_of(log)}")
                 time.sleep(0.1)
             yield url
+            if process.poll() is not None:
+                raise RuntimeError(f"the server died with code {process.returncode}: {_end_of(log)}")
         finally:
             process.kill()
             process.wait()
+
+
+def _end_of(log):
+    log.seek(0)
+    return log.read()[-4000:].decode(errors="replace")
 
 
 def _healthy(url):

@@ -18,9 +18,9 @@ from tapgate.refsets.defaults import MODEL
 each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("TAPGATE_SERVER_SEEDS", "1"))))
 
 
-@pytest.fixture(scope="module", params=llama_servers())
+@pytest.fixture(params=llama_servers())
 def llama(request):
-    """The URL, and the number of slots."""
+    """The URL, and the number of slots. Each seed has a new server, so that one crash does not fail the rest."""
     program = llama_servers()[request.param]
     slots = 1 if is_b9222(program) else 4
     with llama_server(program, MODEL, slots=slots) as url:
