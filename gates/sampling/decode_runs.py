@@ -21,7 +21,7 @@ class Case:
 
 @dataclass
 class DrawnRows:
-    """DrawnRows that the sampler drew from, each with where it was."""
+    """The rows that the sampler drew from, each with where it was."""
 
     trunk: list[tuple[str, Draw]] = field(default_factory=list)
     draft: list[tuple[str, Draw]] = field(default_factory=list)

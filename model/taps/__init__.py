@@ -1,1 +1,1 @@
-"""CopyingProbe our engine's buffers as taps."""
+"""Recording our engine's buffers as taps."""
