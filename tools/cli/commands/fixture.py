@@ -67,7 +67,7 @@ def _spec(base: Spec, yarn: float | None, no_mtp: bool, sizes: dict[str, int | N
     metavar="SHARE",
     help="With --realistic: the share of greedy drafts accepted at depth 3.  [default: 0.7]",
 )
-@click.option("--outliers", is_flag=True, help="Plant channels 1,000 times the rest, and near-zero rows.")
+@click.option("--outliers", is_flag=True, help="Add channels 1,000 times the rest, and near-zero rows.")
 @click.option("--yarn", type=float, metavar="FACTOR", help="Stretch the context with YaRN.")
 @click.option("--no-mtp", is_flag=True, help="Leave out the NextN layer.")
 @click.option("-s", "--seed", type=click.IntRange(min=0), default=0, show_default=True)
