@@ -102,8 +102,7 @@ def runs_architecture(spec: Spec) -> bool:
 def require_runnable(model: ModelFile, engine: str = "tapgate's engine") -> None:
     if not runs_architecture(model.spec):
         raise BadInput(
-            f"{engine} does not run {model.spec.architecture} yet; "
-            "compare, dump, gate weights and gate server take it"
+            f"{engine} does not run {model.spec.architecture} yet; compare, dump, gate weights and gate server take it"
         )
     model.require_gguf(engine)
 

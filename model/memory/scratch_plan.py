@@ -72,7 +72,7 @@ def sampler_buffers(vocab: int, ctx: int, slots: int, rows: int) -> list[Buffer]
     ]
 
 
-def sampling_buffers(spec: Spec, setup: "EngineConfig") -> list[Buffer]:
+def sampling_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
     """The sampler's buffers and the decoder's."""
     slots = setup.slots
     return [
