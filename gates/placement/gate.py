@@ -8,6 +8,7 @@ from tapgate.gates.placement.floors import Interval, Side
 from tapgate.gates.placement.runs import RunCache
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause, GateResult
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.memory import placement
 
 ON_THE_CPU = (
@@ -69,7 +70,7 @@ def _floor_clauses(runs: RunCache, side: Side) -> list[Clause]:
 def _intervals(runs: RunCache, side: Side) -> dict[int, Interval]:
     """By context: one position, the run's own, the default, and the model's limit."""
     model, interval_of = runs.request.model, floors.gpu_interval if side == "GPU" else floors.host_interval
-    contexts = sorted({1, runs.setup.ctx, 4096, model.spec.context})
+    contexts = sorted({1, runs.setup.ctx, EngineConfig.ctx, model.spec.context})
     return {ctx: interval_of(model, replace(runs.setup, ctx=ctx)) for ctx in contexts}
 
 
