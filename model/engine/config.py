@@ -1,9 +1,12 @@
-"""What an engine is built for. Planning reads this, so it imports no torch."""
+"""What an engine is built for. Planning and the command line read this, so it imports neither torch nor numpy."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tapgate.model.errors import BadInput
-from tapgate.model.file import ModelFile
+
+if TYPE_CHECKING:
+    from tapgate.model.file import ModelFile
 
 DEFAULT_DEPTH, MAX_DEPTH = 3, 8
 
@@ -30,7 +33,7 @@ class EngineConfig:
         return self.slots * (self.depth + 1)
 
 
-def choose_depth(model: ModelFile, wanted: int | None, default: int = DEFAULT_DEPTH) -> tuple[int, str | None]:
+def choose_depth(model: "ModelFile", wanted: int | None, default: int = DEFAULT_DEPTH) -> tuple[int, str | None]:
     """The depth for a `--mtp` value, and why drafting is off if it is."""
     if wanted == 0:
         return 0, "--mtp 0 was given"

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from tapgate.model.conventions import UNDECLARED
+from tapgate.model.engine.config import MAX_DEPTH
 from tapgate.model.errors import BadInput
 from tapgate.tools.cli.console import JSON_OWED
 
@@ -15,7 +16,6 @@ Command = Callable[..., Any]
 PATH = click.Path(path_type=Path, readable=False)  # whoever opens it names what is wrong with it
 OUTPUT = click.Path(path_type=Path, readable=False)  # a file that the command writes
 MODEL_FILES = "tapgate.model_files"  # in the click context's `meta`
-MAX_DEPTH = 8
 
 
 class Size(click.ParamType):
