@@ -45,6 +45,9 @@ SERVER_SIGMAS = 4.0
 # drafts that full chains would give. Looser: smaller.
 SERVER_LEAST_DRAFT_SHARE = 0.2
 
+# PIN(2026-12-29): a server that proposes under this share of the oracle's drafts per pass is taken to cut its chains.
+SERVER_FULL_CHAINS = 0.9
+
 # PIN(2026-12-25): a band is this many estimated standard deviations of a row's rounding error. A row whose error
 # is one Gaussian draw along a single direction leaves it once in 5e8; the estimates are upper ones.
 SIGMAS = 6.0
@@ -56,6 +59,10 @@ PEAK_SIGMAS = 4.0
 # PIN(2026-12-25): the chance that any pooled test of a run fails an engine whose fixed errors are within the
 # allowances below. Looser: smaller.
 POOLED_FALSE_ALARM = 1e-5
+
+# PIN(2026-12-29): that chance is divided among this many tests of each tap: more than its heads, experts, positions,
+# shares and known faults ask for.
+POOLED_TESTS_PER_TAP = 2048
 
 # PIN(2026-12-25): a fit needs this many distinct tokens, or channels, before their scatter says anything.
 POOLED_LEAST_CLUSTERS = 6
@@ -96,6 +103,10 @@ NARROW_BELOW = 64
 
 # PIN(2026-12-25): a residual must hold this much of a known fault's own direction. It holds 0 or 1.
 KNOWN_FAULT_SHARE = 0.5
+
+# PIN(2026-12-29): a fault that rounds cannot be imitated to the bit, so one also matches, and can be waived, if it
+# leaves this share of the error.
+KNOWN_FAULT_RESIDUE = 0.1
 
 # PIN(2026-12-25): the limit on the RMS of many errors, each in its own deviations. Right engines give about 1, and
 # emulated ones up to 3.1.

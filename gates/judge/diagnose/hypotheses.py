@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tapgate.gates import pins
 from tapgate.gates.judge.checks import Check, OracleCheck
 from tapgate.gates.judge.dependencies import Plan
 from tapgate.gates.judge.diagnose.signatures import FAULTS
@@ -17,8 +18,6 @@ from tapgate.gates.oracle.graph.nodes import Key, Kind, Stage
 from tapgate.gates.oracle.graph.timeline import Timeline
 from tapgate.gates.oracle.weights import Weights
 
-# A fault that rounds cannot be imitated to the bit, so one also matches if it leaves this share of the error.
-RESIDUE = 0.1
 RIVAL = 2.0  # a second match is named if it leaves at most this multiple of the best one's error
 
 
@@ -111,7 +110,7 @@ class Hypotheses:
         """The forms that bring these rows within their bands, the best first."""
         checks = {fault: self._faulty(fault, key.__eq__) for fault in self._candidates(key)}
         self.runner(list(checks.values()))
-        residue = RESIDUE**2 * self.right.scores[key].error_squares
+        residue = pins.KNOWN_FAULT_RESIDUE**2 * self.right.scores[key].error_squares
         left = {
             fault: math.sqrt(check.scores[key].error_squares)
             for fault, check in checks.items()
@@ -137,7 +136,7 @@ class Hypotheses:
 
     def _gives(self, fault: Fault, check: Check, name: str) -> bool:
         left = self._share_left(check, name)
-        if fault.rounds and left < RESIDUE:
+        if fault.rounds and left < pins.KNOWN_FAULT_RESIDUE:
             return True
         keys = [key for key in check.rows if key[0] == name]
         return left < 1 and self._within_bands(check, keys) and not check.pooled[name].failed

@@ -13,17 +13,15 @@ import numpy as np
 
 from tapgate.gates import pins
 
-TESTS_PER_TAP = 2048  # more than a tap's heads, experts, positions, shares and known faults ask for
-
 
 def significance(taps: int) -> float:
     """The normal quantile at which all tests of this many taps together stay within the false-alarm budget."""
-    return -NormalDist().inv_cdf(pins.POOLED_FALSE_ALARM / (2 * TESTS_PER_TAP * max(taps, 1)))
+    return -NormalDist().inv_cdf(pins.POOLED_FALSE_ALARM / (2 * pins.POOLED_TESTS_PER_TAP * max(taps, 1)))
 
 
 def among(quantile: float, tests: int) -> float:
     """That quantile, raised for a tap that has more tests than most, as it does with two for each channel."""
-    return math.sqrt(quantile**2 + 2 * math.log(max(1, tests / TESTS_PER_TAP)))
+    return math.sqrt(quantile**2 + 2 * math.log(max(1, tests / pins.POOLED_TESTS_PER_TAP)))
 
 
 class Terms(NamedTuple):

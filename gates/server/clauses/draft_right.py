@@ -13,7 +13,6 @@ from tapgate.gates.verdict import Clause, Failure
 
 ACCEPTED = "accepted_drafts_match_the_oracle"
 
-FULL_CHAINS = 0.9  # a server that proposes under this share of the oracle's drafts per pass is cutting its chains
 LOOK_AT = "the draft's weights and norm gains, the hidden row that it is fed, and its cache"
 
 
@@ -72,7 +71,7 @@ def accepted_drafts_match_the_oracle(
     least = float(predicted.accepted)
     detail = f"{reported.accepted} of {reported.proposed} accepted at depth {depth}; "
     detail += f"the oracle predicts {predicted.accepted} of {predicted.proposed}"
-    if reported.proposed * predicted.passes < FULL_CHAINS * predicted.proposed * reported.passes:
+    if reported.proposed * predicted.passes < pins.SERVER_FULL_CHAINS * predicted.proposed * reported.passes:
         # Proposals that survive a cut for confidence are accepted at least as often as all are.
         rate = predicted.accepted / predicted.proposed
         least = max(min(rate * reported.proposed, least), pins.SERVER_LEAST_DRAFT_SHARE * predicted.accepted)
