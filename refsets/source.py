@@ -27,6 +27,11 @@ def _check_choice(what: str, value: str | None, choices: Sequence[str]) -> None:
         raise TapSetError(f"{what} is {value!r}, not one of {', '.join(choices)}")
 
 
+def stem_of(tap: str) -> str:
+    """A tap's name without its layer."""
+    return tap.partition("-")[0]
+
+
 def op_precisions(given: OpPrecisions | None) -> tuple[tuple[str, str], ...]:
     """(pattern, type) pairs, from a mapping, from pairs, or from `PATTERN=TYPE` strings."""
     items = given.items() if isinstance(given, Mapping) else [given] if isinstance(given, str) else given or ()
@@ -42,7 +47,7 @@ def op_precisions(given: OpPrecisions | None) -> tuple[tuple[str, str], ...]:
 
 def precision_of_op(ops: Iterable[tuple[str, str]], name: str) -> str | None:
     """The type of the first pattern that matches a tap's name, with or without its layer."""
-    stem = name.partition("-")[0]
+    stem = stem_of(name)
     return next((kind for pattern, kind in ops if fnmatchcase(name, pattern) or fnmatchcase(stem, pattern)), None)
 
 

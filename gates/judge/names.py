@@ -6,7 +6,7 @@ import re
 from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.oracle.taps import tap_names
 from tapgate.model.spec import Spec
-from tapgate.refsets.source import TapSource
+from tapgate.refsets.source import TapSource, stem_of
 
 _COMPARED = 200  # unknown names for which a near one is looked for
 _NEAR = 0.5
@@ -54,10 +54,10 @@ def unknown_names(source: TapSource, spec: Spec) -> list[str]:
 
 def _unknown(names: list[str], ours: list[str]) -> str:
     """It starts with the name that is most likely a mistake for one of ours."""
-    stems = list(dict.fromkeys(name.partition("-")[0] for name in ours))
+    stems = list(dict.fromkeys(stem_of(name) for name in ours))
 
     def nearness(name: str) -> float:
-        stem = name.partition("-")[0][:100]
+        stem = stem_of(name)[:100]
         near = difflib.get_close_matches(stem, stems, 1, _NEAR)
         return difflib.SequenceMatcher(None, stem, near[0]).ratio() if near else 0
 

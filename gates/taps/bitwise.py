@@ -6,12 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tapgate.gates.taps.required import stem_of
 from tapgate.gates.taps.scenarios import StepWriter, tile_crossing_rows
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.engine.engine import Engine
 from tapgate.model.engine.tile_edges import tile_edges
 from tapgate.model.taps.stepper import INCOMING, OUTGOING, CopyingProbe, KernelPath, Tapper, Taps
+from tapgate.refsets.source import stem_of
 
 PROMPT_ROWS = 3  # and one more in each further slot, so that no two slots are at the same position
 _PATHS: tuple[KernelPath, ...] = ("decode", "prefill")

@@ -8,11 +8,11 @@ from tapgate.gates import pins
 from tapgate.gates.judge import Judgement, Run, Score, VersusReference
 from tapgate.gates.oracle.error.precision import ENGINE, LLAMA_CPP
 from tapgate.gates.oracle.taps import nodes_by_name
-from tapgate.gates.taps.required import engine_taps, kv_fill_taps, stem_of
+from tapgate.gates.taps.required import engine_taps, kv_fill_taps
 from tapgate.gates.taps.scenarios import EngineStep
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.spec import Spec
-from tapgate.refsets.source import TapSource
+from tapgate.refsets.source import TapSource, stem_of
 
 DECODE_BOUND = "decode_is_within_its_bound"
 

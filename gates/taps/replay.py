@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tapgate.gates.taps.required import engine_taps, history_taps, layer_input, stem_of
+from tapgate.gates.taps.required import engine_taps, history_taps, layer_input
 from tapgate.gates.taps.scenarios import Scenario, is_draft_forward
 from tapgate.model.engine.engine import Engine
 from tapgate.model.taps.stepper import INCOMING, OUTGOING, KernelPath, Tapper, Taps
-from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer
+from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer, stem_of
 from tapgate.refsets.steps import Step
 
 MEMORY_BYTES = 3 << 29  # of one run's taps; further steps are mapped from temporary files

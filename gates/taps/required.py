@@ -5,14 +5,11 @@ from collections.abc import Collection
 from tapgate.gates.oracle.taps import cache_taps, layer_stage, nodes_by_name, stages, tap_names
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
+from tapgate.refsets.source import stem_of
 from tapgate.refsets.steps import Graph
 
 # These exist only in the registers of a fused kernel, or are another tap again. The oracle spans them.
 FUSED = ("a_softplus", "conv_output_raw", "gate_sigmoid", "ffn_shexp_gated", "mtp_ffn_shexp_gated", "mtp_h_input")
-
-
-def stem_of(tap: str) -> str:
-    return tap.partition("-")[0]
 
 
 def layer_input(spec: Spec, layer: int) -> str:

@@ -14,8 +14,8 @@ from tapgate.refsets.foreign import engines, unjudged
 from tapgate.refsets.foreign.assemble import MappedTap
 from tapgate.refsets.foreign.name_map import NameMap, Names, name_map_file, read_name_map
 from tapgate.refsets.foreign.passes import TOKENS, MappedPass, PassReader
-from tapgate.refsets.foreign.widths import Dimensions, stem_of
-from tapgate.refsets.source import Info, TapSource
+from tapgate.refsets.foreign.widths import Dimensions
+from tapgate.refsets.source import Info, TapSource, stem_of
 from tapgate.refsets.steps import Step
 from tapgate.refsets.store import manifest
 from tapgate.refsets.store.containers import Arrays, npy_files, open_arrays, token_ids

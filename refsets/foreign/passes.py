@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.foreign.assemble import MappedTap
 from tapgate.refsets.foreign.reorder import Orders
-from tapgate.refsets.foreign.widths import LOGITS, STATES, WINDOWS, Dimensions, stem_of
+from tapgate.refsets.foreign.widths import LOGITS, STATES, WINDOWS, Dimensions
+from tapgate.refsets.source import stem_of
 from tapgate.refsets.steps import Packing, Step
 from tapgate.refsets.store.containers import Arrays
 

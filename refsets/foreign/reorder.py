@@ -16,8 +16,8 @@ from tapgate.refsets.foreign.widths import (
     Dimensions,
     in_delta_layer,
     row_width,
-    stem_of,
 )
+from tapgate.refsets.source import stem_of
 
 if TYPE_CHECKING:
     from torch import Tensor

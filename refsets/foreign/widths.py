@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
+from tapgate.refsets.source import stem_of
+
 
 class Dimensions(Protocol):
     """What this package needs to know of a model."""
@@ -59,10 +61,6 @@ class Segment(NamedTuple):
     def width(self, ranks: int = 1) -> int:
         """One rank's share. With more ranks than heads, each head is repeated on neighbouring ranks."""
         return max(self.heads // ranks, 1) * self.size
-
-
-def stem_of(name: str) -> str:
-    return name.partition("-")[0]
 
 
 def in_delta_layer(name: str, spec: Dimensions) -> bool:

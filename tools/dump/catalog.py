@@ -6,7 +6,7 @@ from functools import cache
 from tapgate.gates.oracle.graph.nodes import Role
 from tapgate.gates.oracle.taps import stages, tap_nodes
 from tapgate.model.spec import Spec
-from tapgate.refsets.foreign.widths import stem_of
+from tapgate.refsets.source import stem_of
 from tapgate.refsets.steps import Step
 from tapgate.tools.dump.script import fed_positions
 

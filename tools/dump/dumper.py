@@ -14,7 +14,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
 from tapgate.refsets.recorder import Recorder
-from tapgate.refsets.source import Info
+from tapgate.refsets.source import Info, stem_of
 from tapgate.refsets.steps import Step
 from tapgate.refsets.store.manifest import Manifest
 from tapgate.refsets.store.writer import SetWriter
@@ -207,5 +207,5 @@ def _check_steps(steps: Sequence[Step], spec: Spec, engine: ForeignEngine) -> No
 
 
 def _spanned(missing: Collection[str], spec: Spec, engine: str) -> str:
-    stems = dict.fromkeys(name.partition("-")[0] for name in nodes_by_name(spec) if name in missing)
+    stems = dict.fromkeys(stem_of(name) for name in nodes_by_name(spec) if name in missing)
     return f"spanned, because {engine} does not name them: {listed(list(stems), _SPANNED_SHOWN)}"

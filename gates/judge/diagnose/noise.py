@@ -9,6 +9,7 @@ from tapgate.gates.judge.checks import Check
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.graph.nodes import Key, Kind
+from tapgate.refsets.source import stem_of
 
 FLAGS = {
     "activations": "--precision",
@@ -99,7 +100,7 @@ def _for_single_ops(check: Check, taps: Collection[str], precision: str) -> tupl
     """Where other ops pass as declared, a coarser type for all would hide their faults."""
     others = [name for name in check.totals if check.passes(name) and check.plan.nodes[name].kind is not Kind.EMBEDDING]
     spanned = {name for name, _ in check.plan.needed_for(key for key in check.scores if key[0] in taps)}
-    stems = dict.fromkeys(name.partition("-")[0] for name in check.totals if name in taps)
+    stems = dict.fromkeys(stem_of(name) for name in check.totals if name in taps)
     if not others or not stems or spanned != set(taps):
         return ()
     flags = " ".join(f"--op-precision {stem}={precision}" for stem in stems)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
+from tapgate.refsets.source import stem_of
 
 
 def waiver_of(patterns: Sequence[str], tap: str, faults: Sequence[str] = ()) -> str | None:
@@ -16,4 +17,4 @@ def _covers(pattern: str, tap: str, faults: Sequence[str]) -> bool:
     titles = [KNOWN_FAULTS[fault].title for fault in faults]
     if " " in pattern.strip() and any(pattern.lower() in title.lower() for title in titles):
         return True
-    return any(fnmatchcase(name, pattern) for name in (tap, tap.partition("-")[0], *faults, *titles))
+    return any(fnmatchcase(name, pattern) for name in (tap, stem_of(tap), *faults, *titles))
