@@ -38,10 +38,11 @@ class _Operand:
     by_peak: Tensor | None  # [..., K / 32]: times each block's largest squared weight
     by_result: float  # times the squared result
     constant: Tensor  # [..., 1]
+    least: float  # times the squared result: equal weights round alike, so their errors need not average out
 
     def take(self, rows: Tensor) -> "_Operand":
         peak = None if self.by_peak is None else self.by_peak[rows]
-        return _Operand(self.value[rows], self.by_square[rows], peak, self.by_result, self.constant[rows])
+        return _Operand(self.value[rows], self.by_square[rows], peak, self.by_result, self.constant[rows], self.least)
 
 
 def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
@@ -66,7 +67,8 @@ def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
     by_square = by_square + rounding(squares, operands, times=pins.OPERAND_ROUNDINGS) + squares * summed
     tiny_weights = squares.sum(-1, keepdim=True) * underflow(operands) ** 2
     result = summed + one_rounding(precision.working)
-    return _Operand(x.value, by_square, by_peak, result, tiny_weights + underflow(precision.working) ** 2)
+    constant = tiny_weights + underflow(precision.working) ** 2
+    return _Operand(x.value, by_square, by_peak, result, constant, one_rounding(operands))
 
 
 def weighted(variance: Tensor, squares: Tensor) -> Tensor:
@@ -80,7 +82,7 @@ def _product(x: _Operand, matrix: Matrix) -> Estimate:
     variance = weighted(x.by_square, matrix.squares) + y.square() * x.by_result + x.constant
     if x.by_peak is not None:
         variance += weighted(x.by_peak, matrix.block_peaks)
-    return Estimate(y, variance)
+    return Estimate(y, variance.maximum(y.square() * x.least) if x.least > x.by_result else variance)
 
 
 def linear(x: Estimate, weights: Weights, name: str, precision: Precision) -> Estimate:

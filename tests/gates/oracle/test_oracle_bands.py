@@ -119,6 +119,12 @@ def test_a_matmul_band_holds_its_kernel_and_is_near_it(kernel, kind):
     assert 0.02 < ratio(multiply(x, w), linear(x, w, stored, precision)) < 0.75
 
 
+@pytest.mark.parametrize("width", [512, 17_408])
+def test_a_row_of_equal_weights_rounds_as_one_weight_however_wide_it_is(width):
+    x, w = activations("positive", width=width), torch.full((1, width), 1 + 0.99 * 2**-11)
+    assert 0.1 < ratio(x.half().double() @ w.half().double().T, linear(x, w, "Q8_0", PREFILL)) < 0.25
+
+
 def test_a_one_wide_tap_that_cancels_raises_no_alarm():
     x, w = activations("plain", rows=400), torch.randn(1, 2048)
     x -= (x @ w.T) * w / w.square().sum()
