@@ -19,6 +19,7 @@ from tapgate.gates.server.transcript import SAMPLED
 from tapgate.gates.verdict import Clause, Failure
 
 SAMPLING = "sampled_tokens_follow_the_distribution"
+CUT = 1000.0  # nats that leave a token no chance, and stay finite if all are cut
 
 
 @dataclass
@@ -64,6 +65,8 @@ def _scores(rows: Sequence[Row], predictions: Predictions) -> tuple[FeatureSum, 
         below.margins.append((row.context, max(exact[kept[-1]] - exact[row.token], 0)))
         if row.token in kept:
             tempered = np.array([[own[token] for token in kept] for own in (exact, imitated)]) / SAMPLED.temperature
+            # Rounding swaps tokens in and out of the top k, so those that stay in it are the likelier ones.
+            tempered[1] -= CUT * ~np.isin(kept, likeliest(imitated, SAMPLED.top_k))
             chances = special.softmax(tempered, axis=1)
             temperature.add(tempered[0], kept.index(row.token), *chances)
             proposed = np.array(kept) == predictions.proposals.get((row.context, 1))

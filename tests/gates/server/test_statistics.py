@@ -88,6 +88,20 @@ def test_sampling_test_has_its_stated_power(predictions):
     assert sum("more are the draft's proposal" in message for message in favouring) >= 15
 
 
+def test_right_sampler_passes_though_rounding_reorders_its_top_k():
+    """One token is far ahead of many close rivals, as in a deep model at a coarse precision."""
+    random = np.random.default_rng(6)
+    exact = 0.2 * random.standard_normal((2000, 60))
+    exact[:, 0] = 3
+    imitated, served = (exact + 0.1 * random.standard_normal(exact.shape) for _ in range(2))
+    kept = np.where(np.sort(served)[:, [-SAMPLED.top_k]] <= served, served / SAMPLED.temperature, -np.inf)
+    tokens = (kept + random.gumbel(size=kept.shape)).argmax(1).tolist()
+    predictions = Predictions(table(exact), table(imitated), {}, {})
+    rows = [Row((row,), token, {}) for row, token in enumerate(tokens)]
+    clause, figures = sampled_tokens_follow_the_distribution(rows, predictions, Noise(predictions, has_choices=False))
+    assert clause.verdict == "pass" and figures["share_of_band"] < 0.5
+
+
 def drafted_texts(drafts):
     """Eight texts of 25 tokens. Each pass of the oracle's draft is right for two tokens and then wrong."""
     texts = [ServerCompletion((text,), tuple(range(100, 125)), {}, drafts) for text in range(8)]
