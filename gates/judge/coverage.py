@@ -12,7 +12,7 @@ from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
 from tapgate.gates.judge.outcome import Judgement, count
 from tapgate.gates.judge.pooled.probes import SAMPLE_ROWS, has_gain
 from tapgate.gates.judge.runs import Run
-from tapgate.gates.oracle.graph.nodes import Key, Kind
+from tapgate.gates.oracle.graph.nodes import Key, OpKind
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
@@ -21,7 +21,7 @@ LONG_PROMPT = 1024  # positions at which RoPE frequencies that were rounded to b
 TERMS_OF_A_LAYER = 2  # a mixer and an FFN
 SHARP_ENOUGH = 0.01  # no tap is suggested for an op whose gain is known this well
 
-_MEASURED_IF_TAPPED = (Kind.CONV, Kind.L2_NORM, Kind.DELTA_RULE, Kind.ROPE)
+_MEASURED_IF_TAPPED = (OpKind.CONV, OpKind.L2_NORM, OpKind.DELTA_RULE, OpKind.ROPE)
 
 
 def gaps(outcome: Judgement, run: Run, spec: Spec) -> list[str]:
@@ -29,7 +29,7 @@ def gaps(outcome: Judgement, run: Run, spec: Spec) -> list[str]:
     nodes = nodes_by_name(spec)
     never = [name for name in outcome.unjudged if name not in outcome.scores]
     reasons = []
-    if not any(nodes[name][0].kind is not Kind.EMBEDDING and s.value_squares for name, s in outcome.scores.items()):
+    if not any(nodes[name][0].kind is not OpKind.EMBEDDING and s.value_squares for name, s in outcome.scores.items()):
         if outcome.scores:
             reasons.append(f"nothing was checked beyond {listed(list(outcome.scores))}: tap l_out of each layer")
         elif not never:
@@ -71,7 +71,7 @@ def _smallest_term(check: OracleCheck, key: Key) -> float:
         inputs = {name for name, chunk, taps in plan.inputs[pending.pop(), key[1]] if not taps and chunk is key[1]}
         pending += inputs - spanned
         spanned |= inputs
-    sums = [plan.nodes[name] for name in spanned if plan.nodes[name].kind is Kind.SUM and not plan.nodes[name].part]
+    sums = [plan.nodes[name] for name in spanned if plan.nodes[name].kind is OpKind.SUM and not plan.nodes[name].part]
     terms = [name for node in sums for name in node.inputs if name in spanned and name in check.tests.term_sizes]
     across_layers = sum(plan.nodes[name].part != "ngram" for name in terms) > TERMS_OF_A_LAYER
     return min(float(check.tests.term_sizes[name]) for name in terms) if across_layers else math.inf
@@ -84,7 +84,7 @@ def faults_shown(check: OracleCheck, model: ModelFile) -> set[str]:
     shown -= {form.id for form in others if form.changed_nodes(model)}
     plan = check.plan
     last_tokens = any(
-        chunk.graph == "draft" and chunk.rows > 1 and chunk.last and plan.nodes[name].kind is Kind.EMBEDDING
+        chunk.graph == "draft" and chunk.rows > 1 and chunk.last and plan.nodes[name].kind is OpKind.EMBEDDING
         for name, chunk in plan.computed
     )
     return shown | ({WRONG_TOKEN} if last_tokens else set())
@@ -114,7 +114,7 @@ class Sensitivity:
 def sensitivity(outcome: Judgement, spec: Spec) -> list[Sensitivity]:
     names = defaultdict(list)
     for node, stage in nodes_by_name(spec).values():
-        is_tapped_op = node.name in outcome.scores and node.kind is not Kind.COPY and not node.role.is_choice
+        is_tapped_op = node.name in outcome.scores and node.kind is not OpKind.COPY and not node.role.is_choice
         if stage.graph == "trunk" and (has_gain(node) or is_tapped_op):
             names[node.kind, node.op].append(node.name)
     return [

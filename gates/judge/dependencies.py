@@ -13,7 +13,7 @@ Input = tuple[str, RowChunk, Taps | None]  # read from those taps, or else compu
 _ANCHORS = (Role.CARRIED, Role.CHOICE, Role.BLOCKS)
 
 
-class Plan:
+class OraclePlan:
     """By default every tap is an input to what follows it.
 
     With `starts`, only a layer's input, state and choices are, and the layer's input is read from `starts`:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
-from tapgate.gates.judge.dependencies import Input, Plan
+from tapgate.gates.judge.dependencies import Input, OraclePlan
 from tapgate.gates.judge.runs import Run
 from tapgate.gates.oracle.arithmetic.estimated import Estimated
 from tapgate.gates.oracle.error.estimate import Estimate, concat
@@ -17,7 +17,7 @@ from tapgate.gates.oracle.weights import Weights
 class Evaluator:
     """Holds each value from when it is computed or read until its last use."""
 
-    def __init__(self, run: Run, plan: Plan, weights: Weights, arithmetic: Arithmetic = Estimated) -> None:
+    def __init__(self, run: Run, plan: OraclePlan, weights: Weights, arithmetic: Arithmetic = Estimated) -> None:
         self.run, self.plan, self._weights, self._arithmetic = run, plan, weights, arithmetic
         self._values: dict[Input, Estimate] = {}
         self._uses = plan.uses.copy()
@@ -92,7 +92,7 @@ def _waves(
         yield wave
 
 
-def _fed_by_oracle(stage: Stage, chunk: RowChunk, plan: Plan) -> bool:
+def _fed_by_oracle(stage: Stage, chunk: RowChunk, plan: OraclePlan) -> bool:
     """Whether a chained step waits for the whole of the step before it."""
     feeds = (plan.inputs.get((node.name, chunk), ()) for node in stage.nodes if node.role is Role.CARRIED)
     return chunk.chained and any(taps is None for feed in feeds for _, _, taps in feed)

@@ -9,7 +9,7 @@ from tapgate.gates import pins
 from tapgate.gates.judge import coverage
 from tapgate.gates.judge.align import Aligned
 from tapgate.gates.judge.checks import Check, OracleCheck, ReferenceCheck
-from tapgate.gates.judge.dependencies import Plan
+from tapgate.gates.judge.dependencies import OraclePlan
 from tapgate.gates.judge.diagnose.findings import Diagnosis
 from tapgate.gates.judge.diagnose.hypotheses import Hypotheses
 from tapgate.gates.judge.evaluate import Evaluator
@@ -66,7 +66,7 @@ class Judge:
 
     def _own(self, run: Run, probed: bool = True) -> Check:
         chunks = Timeline(run.source.steps, run.pairing, self._spec.vocab).chunks
-        plan = Plan(self._stages, chunks, self._taps(run), run.spans)
+        plan = OraclePlan(self._stages, chunks, self._taps(run), run.spans)
         plan.aim(plan.judgeable())
         tokens = {token for chunk in {chunk for _, chunk in plan.targets} for token in chunk.tokens}
         probes = None
@@ -81,8 +81,8 @@ class Judge:
         chunks = Timeline(run.source.steps, run.pairing, self._spec.vocab).chunks
         ours, theirs = self._taps(run), self._taps(reference)
         plans = (
-            Plan(self._stages, chunks, ours, run.spans, starts=theirs if job.forced else ours),
-            Plan(self._stages, chunks, theirs, reference.spans, starts=theirs),
+            OraclePlan(self._stages, chunks, ours, run.spans, starts=theirs if job.forced else ours),
+            OraclePlan(self._stages, chunks, theirs, reference.spans, starts=theirs),
         )
         shared = set(plans[0].judgeable()).intersection(plans[1].judgeable())
         shared = {key for key in shared if not any(plan.unordered(*key) for plan in plans)}

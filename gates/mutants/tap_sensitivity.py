@@ -13,7 +13,7 @@ from tapgate.gates.mutants.gate_parts import FIRST_CHUNK, FIRST_DECODE, RECORDED
 from tapgate.gates.mutants.inject import Injection, Original, add_one, corrupt_weights, misread_model, wrap_method
 from tapgate.gates.mutants.models import MODELS, two_layers, with_spec
 from tapgate.gates.mutants.mutant import Mutant
-from tapgate.gates.oracle.graph.nodes import Kind, Node, Role
+from tapgate.gates.oracle.graph.nodes import Node, OpKind, Role
 from tapgate.gates.oracle.taps import tap_nodes
 from tapgate.gates.taps.replay import Spool
 from tapgate.gates.taps.required import engine_taps
@@ -21,7 +21,7 @@ from tapgate.model.spec import Spec
 from tapgate.refsets.steps import Graph
 
 STRAY_SHARE = 1e-3
-MATMULS = (Kind.PROJECTION, Kind.ROUTER, Kind.EXPERTS)
+MATMULS = (OpKind.PROJECTION, OpKind.ROUTER, OpKind.EXPERTS)
 
 
 def _repeat_the_last_but_one(raw: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ def _mutant_at(node: Node) -> Mutant:
         name = f"{tap.replace('-', '_').replace('.', '_')}_{ending}"
         return Mutant(name, fault, tap, inject, part, model="two layers", edits_a_tap=part is RECORDED)
 
-    if weight in two_layers().tensors and node.kind is Kind.NORM:
+    if weight in two_layers().tensors and node.kind is OpKind.NORM:
         gain = two_layers().raw(weight)
         if np.array_equal(_round_to_eight_bits(gain), gain):
             return mutant("plus_one", "a plain gain gets a +1", corrupt_weights(add_one, weight), FIRST_CHUNK)
@@ -82,7 +82,7 @@ def _mutant_at(node: Node) -> Mutant:
             )
         inject = corrupt_weights(_repeat_the_last_but_one, weight)
         return mutant("short_tile", "a matmul's last output repeats the one before it", inject, FIRST_CHUNK)
-    if node.kind is Kind.ATTENTION:
+    if node.kind is OpKind.ATTENTION:
         inject = misread_model(lambda model: with_spec(model, attention_scale=model.spec.rope_dims**-0.5))
         return mutant("rotary_scale", "scores are scaled by the rotary width, not the head width", inject, FIRST_CHUNK)
     if node.role is Role.CHOICE:

@@ -14,7 +14,7 @@ BLOCK_ROWS = 64
 _FORGOTTEN = -700.0  # a log of the decay that leaves nothing in float64, and keeps running sums precise
 
 
-class Block:
+class DeltaBlock:
     """From a state [H, V, K], with q, k and v [H, R, D], and gate and beta [H, R]. q is not yet scaled."""
 
     def __init__(self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor) -> None:
@@ -42,7 +42,7 @@ def delta_rule(state: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor]:
     """The output [R, H, V] and the last state. The rows are q, k, v, the gate and beta, each [R, H, ...]."""
     outputs = []
     for parts in zip(*(x.split(BLOCK_ROWS) for x in rows), strict=True):
-        block = Block(state, *(x.transpose(0, 1) for x in parts))
+        block = DeltaBlock(state, *(x.transpose(0, 1) for x in parts))
         state = block.state
         outputs.append(block.out.transpose(0, 1))
     return torch.cat(outputs) / math.sqrt(state.shape[-1]), state

@@ -14,7 +14,7 @@ from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.builder import Layer
 from tapgate.gates.oracle.graph.history import DeltaRule, Feed
-from tapgate.gates.oracle.graph.nodes import Context, Kind, Node, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Context, Node, OpKind, Role, Stage
 from tapgate.model.spec import Spec
 
 
@@ -68,10 +68,10 @@ def draft_input(layer: Layer, trunk_hidden: Node) -> Node:
     embedded = layer.embed("mtp_tok_embd", "nextn.embed_tokens.weight")
     embedded = layer.norm("mtp_enorm", embedded, "nextn.enorm.weight")
     feed = Feed(width, trunk=trunk_hidden.name, chain=layer.name("h_nextn"))
-    hidden = layer.tap("mtp_h_input", feed, shape=width, role=Role.CARRIED, kind=Kind.COPY)
+    hidden = layer.tap("mtp_h_input", feed, shape=width, role=Role.CARRIED, kind=OpKind.COPY)
     hidden = layer.norm("mtp_hnorm", hidden, "nextn.hnorm.weight")
     both = layer.tap(
-        "mtp_concat", lambda c, *parts: c.math.join(parts), embedded, hidden, shape=2 * width, kind=Kind.COPY
+        "mtp_concat", lambda c, *parts: c.math.join(parts), embedded, hidden, shape=2 * width, kind=OpKind.COPY
     )
     return layer.linear("mtp_eh_proj", both, "nextn.eh_proj.weight", width)
 
@@ -101,20 +101,20 @@ def gated_deltanet(layer: Layer, x: Node) -> Node:
     beta = layer.sigmoid("beta_sigmoid", layer.linear("beta", x, "ssm_beta.weight", heads, head_dim=1))
     alpha = layer.linear("alpha", x, "ssm_alpha.weight", heads, head_dim=1)
     step = layer.tap("a_softplus", softplus, alpha, weight="ssm_dt.bias")
-    gate = layer.tap("gate", log_decay, step, kind=Kind.DECAY, weight="ssm_a")
+    gate = layer.tap("gate", log_decay, step, kind=OpKind.DECAY, weight="ssm_a")
 
     # A short conv mixes each channel of q, k and v with the rows before it. Then q and k get unit length.
     windows = ("conv_states", "conv_state_last")
     qkv = layer.conv("conv_output_raw", qkv, "ssm_conv1d.weight", spec.conv_width, windows)
     qkv = layer.silu("conv_output_silu", qkv)
-    unit: dict[str, Any] = {"shape": keys, "head_dim": dim, "kind": Kind.L2_NORM}
+    unit: dict[str, Any] = {"shape": keys, "head_dim": dim, "kind": OpKind.L2_NORM}
     q = layer.tap("q_conv_predelta", lambda c, qkv: unit_heads(c, qkv[:, :keys]), qkv, **unit)
     k = layer.tap("k_conv_predelta", lambda c, qkv: unit_heads(c, qkv[:, keys : 2 * keys]), qkv, **unit)
 
     # v is the rest of qkv. There are more value heads than key heads, and GGUF tiles them, except in qwen3next.
     rule = DeltaRule(share_heads=ops.group_heads if spec.grouped_value_heads else ops.tile_heads)
     out = layer.delta_rule("attn_output", rule, q, k, qkv, gate, beta, state_in="state_predelta", state_out="new_state")
-    out = layer.tap("final_output", gated_norm, out, z, kind=Kind.NORM, weight="ssm_norm.weight")
+    out = layer.tap("final_output", gated_norm, out, z, kind=OpKind.NORM, weight="ssm_norm.weight")
     return layer.linear("linear_attn_out", out, "ssm_out.weight", spec.width)
 
 
@@ -138,7 +138,7 @@ def gated_attention(layer: Layer, x: Node, attend: Callable[..., Node] = dense_a
     k = layer.linear("Kcur_proj", x, "attn_k.weight", cached, head_dim=dim)
     v = layer.linear("Vcur", x, "attn_v.weight", cached, head_dim=dim, cached=True)
     q = layer.tap(
-        "Qcur_normed", normed_query, full, shape=queries, head_dim=dim, kind=Kind.NORM, weight="attn_q_norm.weight"
+        "Qcur_normed", normed_query, full, shape=queries, head_dim=dim, kind=OpKind.NORM, weight="attn_q_norm.weight"
     )
     k = layer.norm("Kcur_normed", k, "attn_k_norm.weight")
     q = layer.rope("Qcur", q)
@@ -180,9 +180,9 @@ def routed_experts(layer: Layer, x: Node) -> Node:
 
         return c.math.allow_swaps(c.math.mix(down, weights, scale), chosen, logits, other_experts, scale)
 
-    logits = layer.linear("ffn_moe_logits", x, "ffn_gate_inp.weight", spec.experts, kind=Kind.ROUTER)
-    probs = layer.tap("ffn_moe_probs", lambda c, x: c.math.softmax(x), logits, kind=Kind.ROUTER)
-    router: dict[str, Any] = {"shape": used, "kind": Kind.ROUTER}
+    logits = layer.linear("ffn_moe_logits", x, "ffn_gate_inp.weight", spec.experts, kind=OpKind.ROUTER)
+    probs = layer.tap("ffn_moe_probs", lambda c, x: c.math.softmax(x), logits, kind=OpKind.ROUTER)
+    router: dict[str, Any] = {"shape": used, "kind": OpKind.ROUTER}
     chosen = layer.tap("ffn_moe_topk", lambda c, x: c.math.choose(x, used), logits, role=Role.CHOICE, **router)
     weights = layer.tap("ffn_moe_weights_norm", renormalised, probs, chosen, role=Role.PER_EXPERT, **router)
 
@@ -191,7 +191,7 @@ def routed_experts(layer: Layer, x: Node) -> Node:
     inner = layer.swiglu("ffn_moe_swiglu", gate, up)
     down = layer.experts("ffn_moe_down", inner, chosen, "ffn_down_exps.weight", spec.width)
     return layer.tap(
-        "ffn_moe_out", mix, down, weights, chosen, logits, x, shape=spec.width, kind=Kind.EXPERTS, for_band=2
+        "ffn_moe_out", mix, down, weights, chosen, logits, x, shape=spec.width, kind=OpKind.EXPERTS, for_band=2
     )
 
 

@@ -13,7 +13,7 @@ from tapgate.gates.oracle import qwen35
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.graph.builder import Layer
 from tapgate.gates.oracle.graph.history import Feed, Ngrams
-from tapgate.gates.oracle.graph.nodes import Context, Kind, Node, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Context, Node, OpKind, Role, Stage
 from tapgate.gates.oracle.graph.sparse import BestBlocks, BlockKeys, SparseAttention
 from tapgate.model.spec import Ngram, Spec
 
@@ -23,7 +23,7 @@ def stages(spec: Spec) -> tuple[Stage, ...]:
     """The trunk is two embeddings, a stack of blocks and a head. The draft is one more block, with its own head."""
     layer = Layer(spec, -1)
     embedded = layer.embed("model.input_embed", "token_embd.weight")
-    x = layer.tap("hc_init", repeated, embedded, **as_streams(spec), role=Role.OUTPUT, kind=Kind.EMBEDDING)
+    x = layer.tap("hc_init", repeated, embedded, **as_streams(spec), role=Role.OUTPUT, kind=OpKind.EMBEDDING)
     ngrams = {spec.ngram.layer: ngram_embedding(layer, spec.ngram)} if spec.ngram else {}
     found = [layer.stage("the embedding", x, *ngrams.values())]
 
@@ -79,7 +79,7 @@ def hyper_connection(layer: Layer, x: Node, name: str, part: str, build: Callabl
         return c.math.multiply(result[:, None], c.scaled(c.math.sigmoid(inject), 2)[..., None]).flat()
 
     normed, mixed = mix_streams(layer, x, name, name, f"{name}_mixed")
-    inject = layer.tap(f"{name}_inject", logits, normed, shape=count, head_dim=1, kind=Kind.PROJECTION, weight=matrix)
+    inject = layer.tap(f"{name}_inject", logits, normed, shape=count, head_dim=1, kind=OpKind.PROJECTION, weight=matrix)
     result = layer.part(part, build, mixed)
     return layer.tap(f"{name}_update", update, result, inject, shape=x.shape, role=Role.HIDDEN, part=part)
 
@@ -97,20 +97,20 @@ def mix_streams(layer: Layer, x: Node, name: str, weights: str, op: str) -> tupl
 
     normed = stream_norm(layer, f"{name}_norm", x, f"{weights}_norm.weight")
     down = layer.linear(f"{name}_down", normed, f"{weights}_down.weight", spec.streams.rank)
-    gate = layer.tap(f"{name}_gate", gate_logits, down, **as_streams(spec), kind=Kind.PROJECTION, weight=up)
-    return normed, layer.tap(op, gated_mean, normed, gate, shape=spec.width, kind=Kind.STREAM_MIX)
+    gate = layer.tap(f"{name}_gate", gate_logits, down, **as_streams(spec), kind=OpKind.PROJECTION, weight=up)
+    return normed, layer.tap(op, gated_mean, normed, gate, shape=spec.width, kind=OpKind.STREAM_MIX)
 
 
 def stream_norm(layer: Layer, op: str, x: Node, gain: str) -> Node:
     """Each stream is normed alone, and has gains of its own."""
     width = layer.spec.width
-    fields: dict[str, Any] = {"head_dim": width, "kind": Kind.NORM, "weight": gain}
+    fields: dict[str, Any] = {"head_dim": width, "kind": OpKind.NORM, "weight": gain}
     return layer.tap(op, lambda c, x: c.norm(x, c.weight(gain).unflatten(0, (-1, width))), x, **fields)
 
 
 def head(layer: Layer, x: Node, weights: str, matrix: str) -> tuple[Node, Node]:
     """A last mix of the streams stands in for the final norm. The draft is fed the streams before it."""
-    hidden = layer.tap("h_nextn", lambda c, x: c.math.handed_over(x), x, role=Role.OUTPUT, kind=Kind.COPY)
+    hidden = layer.tap("h_nextn", lambda c, x: c.math.handed_over(x), x, role=Role.OUTPUT, kind=OpKind.COPY)
     _, mixed = mix_streams(layer, hidden, "hc_head", weights, "result_norm")
     return hidden, layer.linear("result_output", mixed, matrix, layer.spec.vocab, role=Role.HEAD)
 
@@ -130,13 +130,13 @@ def draft_input(layer: Layer, trunk_hidden: Node) -> Node:
     embedded = layer.embed("mtp_tok_embd", "nextn.embed_tokens.weight")
     embedded = layer.norm("mtp_enorm", embedded, "nextn.enorm.weight")
     feed = Feed(wide, trunk=trunk_hidden.name, chain=layer.name("h_nextn"))
-    hidden = layer.tap("mtp_h_input", feed, shape=wide, role=Role.CARRIED, kind=Kind.COPY)
+    hidden = layer.tap("mtp_h_input", feed, shape=wide, role=Role.CARRIED, kind=OpKind.COPY)
     if spec.conventions.draft_norm == "joint":  # the references disagree
         hidden = layer.norm("mtp_hnorm", hidden, "nextn.hnorm.weight")
     else:
         hidden = stream_norm(layer, "mtp_hnorm", hidden, "nextn.hnorm.weight")
-    both = layer.tap("mtp_concat", joined, embedded, hidden, shape=2 * wide, kind=Kind.COPY)
-    return layer.tap("mtp_eh_proj", projected, both, **as_streams(spec), kind=Kind.PROJECTION, weight=matrix)
+    both = layer.tap("mtp_concat", joined, embedded, hidden, shape=2 * wide, kind=OpKind.COPY)
+    return layer.tap("mtp_eh_proj", projected, both, **as_streams(spec), kind=OpKind.PROJECTION, weight=matrix)
 
 
 def sparse_attention(layer: Layer, x: Node, q: Node, k: Node, v: Node) -> Node:
@@ -154,21 +154,21 @@ def sparse_attention(layer: Layer, x: Node, q: Node, k: Node, v: Node) -> Node:
 
     query = layer.linear("indexer_q_proj", x, "indexer.q_proj.weight", heads * dim, head_dim=dim)
     query = layer.norm("indexer_q_normed", query, "indexer.q_norm.weight")
-    query = layer.tap("indexer_q", rotated, query, kind=Kind.ROPE)
+    query = layer.tap("indexer_q", rotated, query, kind=OpKind.ROPE)
     raw = layer.linear("indexer_k_raw", x, "indexer.k_proj.weight", dim, cached=True)
     pool = BlockKeys(raw.name, size, block_key)
-    keys = layer.tap("indexer_pool_k_new", pool, raw, kind=Kind.INDEXER, weight="indexer.k_norm.weight", cached=True)
+    keys = layer.tap("indexer_pool_k_new", pool, raw, kind=OpKind.INDEXER, weight="indexer.k_norm.weight", cached=True)
     best = BestBlocks(keys.name, size, used)
-    chosen = layer.tap("indexer_top_k", best, query, shape=used, role=Role.BLOCKS, kind=Kind.INDEXER)
+    chosen = layer.tap("indexer_top_k", best, query, shape=used, role=Role.BLOCKS, kind=OpKind.INDEXER)
     reuses = spec.conventions.chain_blocks == "reused"
     attend = SparseAttention(k.name, v.name, blocks=chosen.name, size=size, chain_reuses=reuses)
-    return layer.tap("attn_pregate", attend, q, kind=Kind.ATTENTION)
+    return layer.tap("attn_pregate", attend, q, kind=OpKind.ATTENTION)
 
 
 def ngram_embedding(layer: Layer, ngram: Ngram) -> Node:
     """Each head hashes the last few tokens to one row of a huge table."""
     table = "per_layer_token_embd.weight"
-    fields: dict[str, Any] = {"head_dim": ngram.dim, "role": Role.OUTPUT, "kind": Kind.EMBEDDING, "weight": table}
+    fields: dict[str, Any] = {"head_dim": ngram.dim, "role": Role.OUTPUT, "kind": OpKind.EMBEDDING, "weight": table}
     return layer.tap("ple_embd", Ngrams(ngram, table), shape=ngram.width, **fields)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tapgate.gates.instrumented import InstrumentedDecoder
 from tapgate.gates.schedule.baseline import plain_run
-from tapgate.gates.schedule.schedules import NATURAL, PLAIN_PASS, Action, Sequence, keeping
+from tapgate.gates.schedule.schedules import NATURAL, PLAIN_PASS, Action, ScriptedSequence, keeping
 from tapgate.model.engine.tile_edges import tile_edges
 from tapgate.model.generate.sampling_params import GREEDY, MODEL_CARD, Sampling
 from tapgate.model.generate.speculative import DRAFTED
@@ -41,7 +41,7 @@ class Composer:
         actions: list[Action],
         ending: Literal["stop", "limit"] | None = None,
         search: bool = False,
-    ) -> Sequence:
+    ) -> ScriptedSequence:
         """With an `ending`, a last pass has all its proposals right, and the text ends in the middle of them."""
         depth = self.depth
         found, count = self._natural_keep(prompt, sampling) if search and depth else ([], 1)
@@ -51,9 +51,9 @@ class Composer:
         baseline = plain_run(self.decoder, prompt, sampling, count, reference_draft=self.reference_draft and depth > 0)
         last = len(baseline.tokens) - (depth + 1) // 2
         limit, stop = last if ending == "limit" else None, (baseline.tokens[last - 1],) if ending == "stop" else ()
-        return Sequence(name, baseline, [*found, *actions], limit, stop)
+        return ScriptedSequence(name, baseline, [*found, *actions], limit, stop)
 
-    def required(self, name: str) -> Sequence:
+    def required(self, name: str) -> ScriptedSequence:
         """The `REQUIRED` three hold a plain pass after every keep, two depths, both endings and both edges."""
         depth, ctx, text = self.depth, self.decoder.engine.setup.ctx, self.corpus
         if name == TOKEN_LIMIT:
@@ -64,7 +64,7 @@ class Composer:
             return self.sequence(name, text[:1], NO_REPEATS, partial, "stop", search=self.decoder.engine.device.is_gpu)
         return self.sequence(name, text[: ctx - max(depth, 1) - 1], MODEL_CARD, [keeping(depth), PLAIN_PASS])
 
-    def further(self) -> list[Sequence]:
+    def further(self) -> list[ScriptedSequence]:
         """For a GPU: each keep count before each other, across attention's tiles; every depth; a keep at the edge."""
         depth, ctx = self.depth, self.decoder.engine.setup.ctx
         keeps = range(1, depth + 2)
@@ -84,7 +84,7 @@ class Composer:
             self.sequence("drafted to the edge", self.corpus[: ctx - depth - 1], GREEDY, [keeping(depth + 1)]),
         ]
 
-    def drawn(self, name: str, rng: random.Random, most_actions: int) -> Sequence:
+    def drawn(self, name: str, rng: random.Random, most_actions: int) -> ScriptedSequence:
         """Any prompt, settings and actions; it may end early, at any token."""
         length = rng.randint(1, min(len(self.corpus), self.decoder.engine.setup.ctx, 300))
         prompt = self.corpus[rng.randint(0, len(self.corpus) - length) :][:length]

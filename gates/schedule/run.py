@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.instrumented import InstrumentedDecoder, host_copy
-from tapgate.gates.schedule.schedules import PLAIN_PASS, Action, Mixing, Schedule, Sequence
+from tapgate.gates.schedule.schedules import PLAIN_PASS, Action, Mixing, Schedule, ScriptedSequence
 from tapgate.model.generate.speculative import DRAFTED, NotFinite
 
 
@@ -36,7 +36,7 @@ class SequenceRun:
     """One sequence as one schedule played it."""
 
     schedule: Schedule
-    sequence: Sequence
+    sequence: ScriptedSequence
     results: list[SlotResult]
 
     def position(self, result: SlotResult) -> int:
@@ -57,7 +57,7 @@ def play(decoder: InstrumentedDecoder, schedule: Schedule) -> list[SequenceRun]:
         for index, step in enumerate(schedule.steps):
             results = []
             for slot, part in step.items():
-                if isinstance(part, Sequence):
+                if isinstance(part, ScriptedSequence):
                     current[slot] = SequenceRun(schedule, part, [SlotResult(slot, index, None, 0)])
                     runs.append(current[slot])
                     mixing.start(slot)
@@ -115,7 +115,7 @@ def _pass(
         first_row += 1 + len(completion.proposals)
 
 
-def _script(decoder: InstrumentedDecoder, sequence: Sequence, result: SlotResult, depth: int) -> None:
+def _script(decoder: InstrumentedDecoder, sequence: ScriptedSequence, result: SlotResult, depth: int) -> None:
     """Every scripted proposal but one is the plain run's token, so acceptance must stop at the first mismatch."""
     if keep := result.action and result.action.keep:
         result.script = (sequence.baseline.tokens[result.done : result.done + depth] + [0] * depth)[:depth]

@@ -38,7 +38,7 @@ class Baseline:
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence:
+class ScriptedSequence:
     name: str
     baseline: Baseline
     actions: list[Action]
@@ -46,7 +46,7 @@ class Sequence:
     stop: tuple[int, ...] = ()
 
 
-ScheduleStep = dict[int, Sequence | Action]  # by slot: sequences that start, or the actions of one pass
+ScheduleStep = dict[int, ScriptedSequence | Action]  # by slot: sequences that start, or the actions of one pass
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,14 @@ class Schedule:
     alone: bool = False
 
 
-def alone(sequence: Sequence) -> Schedule:
-    parts: list[Sequence | Action] = [sequence, *sequence.actions]
+def alone(sequence: ScriptedSequence) -> Schedule:
+    parts: list[ScriptedSequence | Action] = [sequence, *sequence.actions]
     return Schedule(f"{sequence.name}, alone", [{0: part} for part in parts], alone=True)
 
 
-def interleave(title: str, sequences: list[Sequence], slots: int, rng: random.Random, absence: float) -> Schedule:
+def interleave(
+    title: str, sequences: list[ScriptedSequence], slots: int, rng: random.Random, absence: float
+) -> Schedule:
     """Each sequence takes the next free slot, and sits out a pass with probability `absence`.
 
     A pass has one depth, so a sequence that is to draft at another sits it out too.
@@ -132,7 +134,7 @@ def mixing_cases(schedule: Schedule) -> set[str]:
     return found
 
 
-def thorough_interleaving(title: str, sequences: list[Sequence], slots: int) -> Schedule:
+def thorough_interleaving(title: str, sequences: list[ScriptedSequence], slots: int) -> Schedule:
     """Of many interleavings, the shortest that reaches the most ways of mixing slots. Nothing is run to find it."""
     candidates = (interleave(title, sequences, slots, random.Random(seed), 0.3) for seed in range(200))
     return min(candidates, key=lambda schedule: (-len(mixing_cases(schedule)), len(schedule.steps)))

@@ -52,7 +52,7 @@ _QUERIES = ("Qcur_normed", "Qcur", "attn_pregate", "gate_sigmoid", "attn_gated")
 _KEYS_AND_VALUES = ("Kcur_proj", "Kcur_normed", "Kcur", "Vcur")
 
 
-class Segment(NamedTuple):
+class HeadGroup(NamedTuple):
     """Heads that lie side by side in a row."""
 
     heads: int
@@ -68,24 +68,26 @@ def in_delta_layer(name: str, spec: Dimensions) -> bool:
     return layer in map(str, range(spec.layers)) and spec.recurrent[int(layer)]
 
 
-def segments(name: str, spec: Dimensions) -> list[Segment]:
+def segments(name: str, spec: Dimensions) -> list[HeadGroup]:
     """The parts of a row that are each divided between ranks. A tap that every rank has whole has none."""
     stem = stem_of(name).removeprefix("mtp_")
-    keys, values = Segment(spec.key_heads, spec.delta_dim), Segment(spec.value_heads, spec.delta_dim)
-    table: dict[tuple[str, ...], list[Segment]] = {("ffn_gate", "ffn_up", "ffn_swiglu"): [Segment(spec.ffn_width, 1)]}
+    keys, values = HeadGroup(spec.key_heads, spec.delta_dim), HeadGroup(spec.value_heads, spec.delta_dim)
+    table: dict[tuple[str, ...], list[HeadGroup]] = {
+        ("ffn_gate", "ffn_up", "ffn_swiglu"): [HeadGroup(spec.ffn_width, 1)]
+    }
     if in_delta_layer(name, spec):
         table |= {
             MIXED: [keys, keys, values],
             PER_KEY_CHANNEL: [keys],
             PER_VALUE_CHANNEL: [values],
-            PER_VALUE_HEAD: [Segment(spec.value_heads, 1)],
-            STATES: [Segment(spec.value_heads, spec.delta_dim**2)],
+            PER_VALUE_HEAD: [HeadGroup(spec.value_heads, 1)],
+            STATES: [HeadGroup(spec.value_heads, spec.delta_dim**2)],
         }
     else:
         table |= {
-            ("Qcur_full",): [Segment(spec.heads, 2 * spec.head_dim)],
-            _QUERIES: [Segment(spec.heads, spec.head_dim)],
-            _KEYS_AND_VALUES: [Segment(spec.kv_heads, spec.head_dim)],
+            ("Qcur_full",): [HeadGroup(spec.heads, 2 * spec.head_dim)],
+            _QUERIES: [HeadGroup(spec.heads, spec.head_dim)],
+            _KEYS_AND_VALUES: [HeadGroup(spec.kv_heads, spec.head_dim)],
         }
     return next((found for stems, found in table.items() if stem in stems), [])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tapgate.gates import pins
 from tapgate.gates.judge.checks import Check, OracleCheck
-from tapgate.gates.judge.dependencies import Plan
+from tapgate.gates.judge.dependencies import OraclePlan
 from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
 from tapgate.gates.judge.diagnose.signatures.fault import Fault
@@ -14,7 +14,7 @@ from tapgate.gates.judge.diagnose.symptoms import Symptom, known_faults_held
 from tapgate.gates.judge.evaluate import Evaluator
 from tapgate.gates.judge.runs import Run
 from tapgate.gates.judge.tap_reader import Taps
-from tapgate.gates.oracle.graph.nodes import Key, Kind, Stage
+from tapgate.gates.oracle.graph.nodes import Key, OpKind, Stage
 from tapgate.gates.oracle.graph.timeline import Timeline
 from tapgate.gates.oracle.weights import Weights
 
@@ -50,7 +50,7 @@ class Hypotheses:
             chunks = Timeline(run.source.steps, run.pairing, spec.vocab).chunks
         if run.source is not right.run.source:
             taps = Taps(run.source, spec, self.weights.device)
-        plan = Plan(stages or right.plan.stages, chunks, taps, run.spans)
+        plan = OraclePlan(stages or right.plan.stages, chunks, taps, run.spans)
         plan.aim(filter(wanted, plan.judgeable()))
         return OracleCheck(chunks, Evaluator(run, plan, self.weights))
 
@@ -154,5 +154,5 @@ class Hypotheses:
         """The engine's token is not known, so this fault is told by where the failure lies."""
         (name, chunk), score, plan = key, self.right.scores[key], self.right.plan
         at_end = chunk.graph == "draft" and chunk.last and chunk.rows > 1 and score.row == chunk.offset + chunk.rows - 1
-        embeds = any(plan.nodes[op].kind is Kind.EMBEDDING for op in (name, *plan.nodes[name].inputs))
+        embeds = any(plan.nodes[op].kind is OpKind.EMBEDDING for op in (name, *plan.nodes[name].inputs))
         return at_end and embeds and score.failing == 1

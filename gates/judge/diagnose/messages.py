@@ -5,10 +5,10 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tapgate.gates.judge.dependencies import Plan
+from tapgate.gates.judge.dependencies import OraclePlan
 from tapgate.gates.judge.outcome import Score, count
 from tapgate.gates.judge.pooled.statistics import Measure
-from tapgate.gates.oracle.graph.nodes import Key, Kind, Node, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Key, Node, OpKind, Role, Stage
 
 _LISTED = 6
 
@@ -35,7 +35,7 @@ class Span(NamedTuple):
     has_history: bool  # it also depends on rows that came without taps
 
 
-def span(plan: Plan, key: Key) -> Span:
+def span(plan: OraclePlan, key: Key) -> Span:
     between: set[Key] = set()
     sources: set[Key] = set()
     pending = [key]
@@ -110,7 +110,7 @@ def advice(name: str, suspects: Sequence[str], nodes: Mapping[str, tuple[Node, S
 def _next_taps(suspects: Sequence[str], nodes: Mapping[str, tuple[Node, Stage]]) -> Sequence[str]:
     if len(suspects) <= _LISTED:
         return suspects
-    outputs = [name for name in suspects if nodes[name][0].kind is Kind.SUM and nodes[name][0].role is Role.OUTPUT]
+    outputs = [name for name in suspects if nodes[name][0].kind is OpKind.SUM and nodes[name][0].role is Role.OUTPUT]
     if outputs:
         return outputs[:: math.ceil(len(outputs) / _LISTED)]
     waypoints = sorted((name for name in suspects if nodes[name][0].waypoint), key=lambda name: nodes[name][0].waypoint)

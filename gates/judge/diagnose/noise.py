@@ -8,7 +8,7 @@ import torch
 from tapgate.gates.judge.checks import Check
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
 from tapgate.gates.oracle.error.precision import Precision
-from tapgate.gates.oracle.graph.nodes import Key, Kind
+from tapgate.gates.oracle.graph.nodes import Key, OpKind
 from tapgate.refsets.source import stem_of
 
 FLAGS = {
@@ -98,7 +98,9 @@ def _rounds_so(check: Check, name: str) -> bool:
 
 def _for_single_ops(check: Check, taps: Collection[str], precision: str) -> tuple[str, ...]:
     """Where other ops pass as declared, a coarser type for all would hide their faults."""
-    others = [name for name in check.totals if check.passes(name) and check.plan.nodes[name].kind is not Kind.EMBEDDING]
+    others = [
+        name for name in check.totals if check.passes(name) and check.plan.nodes[name].kind is not OpKind.EMBEDDING
+    ]
     spanned = {name for name, _ in check.plan.needed_for(key for key in check.scores if key[0] in taps)}
     stems = dict.fromkeys(stem_of(name) for name in check.totals if name in taps)
     if not others or not stems or spanned != set(taps):

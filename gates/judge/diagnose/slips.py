@@ -9,7 +9,7 @@ from torch import Tensor
 from tapgate.gates.judge.checks import Check
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
 from tapgate.gates.judge.runs import Run
-from tapgate.gates.oracle.graph.nodes import Key, Kind, Node, Role
+from tapgate.gates.oracle.graph.nodes import Key, Node, OpKind, Role
 from tapgate.gates.oracle.taps import stages
 from tapgate.model.errors import BadInput
 from tapgate.refsets.foreign.open import apply_map
@@ -83,7 +83,7 @@ def _readings(hypotheses: Hypotheses, key: Key) -> Iterator[tuple[Run, Explanati
             yield replace(run, source=reordered), Explanation(advice=(cure,))
 
     node = nodes[name]
-    if node.kind in (Kind.L2_NORM, Kind.ROPE) and not node.cached and node.head_dim:
+    if node.kind in (OpKind.L2_NORM, OpKind.ROPE) and not node.cached and node.head_dim:
         factor, scaled = math.sqrt(node.head_dim), {other for other in nodes if nodes[other].op == node.op}
         unscaled = Edited(run.source, {}, lambda name, tap: _times(tap, factor) if name in scaled else tap)
         cure = f"{node.op} already carries its 1/sqrt({node.head_dim}): save it before that scale, or multiply it back"
@@ -113,7 +113,7 @@ def _half_of_a_pair(hypotheses: Hypotheses, key: Key, failing: Collection[str]) 
 
 
 def _is_layer_output(node: Node) -> bool:
-    return node.kind is Kind.SUM and node.role is Role.OUTPUT
+    return node.kind is OpKind.SUM and node.role is Role.OUTPUT
 
 
 def _shard(check: Check, key: Key) -> Explanation | None:

@@ -9,7 +9,7 @@ from tapgate.gates.judge.checks import Check
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
 from tapgate.gates.judge.diagnose.noise import looks_like_noise
 from tapgate.gates.oracle.error.precision import unit
-from tapgate.gates.oracle.graph.nodes import Key, Kind
+from tapgate.gates.oracle.graph.nodes import Key, OpKind
 from tapgate.gates.oracle.taps import nodes_by_name
 
 # These decide only which advice is given.
@@ -18,7 +18,7 @@ LEAST_OPS = 3
 CUT_SHORT = (0.5, 10.0)  # roundoffs by which truncation shrinks a tap: 0.7 for each cast on the way
 ALIKE = 10.0  # a tap that errs this many times more than the first has a cause of its own
 
-_MATMULS = (Kind.EMBEDDING, Kind.PROJECTION, Kind.ROUTER, Kind.EXPERTS)
+_MATMULS = (OpKind.EMBEDDING, OpKind.PROJECTION, OpKind.ROUTER, OpKind.EXPERTS)
 
 
 def truncation(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanation | None:
@@ -73,7 +73,7 @@ def _is_noise_throughout(check: Check, first: str, spoilt: Collection[str]) -> b
     spanned = [nodes[name] for tap in noisy for name, _ in check.plan.own_span(keys[tap])]
     one_mixer = len(mixers) > 1 and len({node.part for node in spanned if node.reach and node.part}) == 1
     in_most_layers = len(alike) > 1 and len(noisy.intersection(alike)) > max(1, WIDESPREAD * len(alike))
-    return first in noisy and (nodes[first].kind is Kind.EMBEDDING or (in_most_layers and not one_mixer))
+    return first in noisy and (nodes[first].kind is OpKind.EMBEDDING or (in_most_layers and not one_mixer))
 
 
 def _first_keys(check: Check) -> dict[str, Key]:

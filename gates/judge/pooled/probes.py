@@ -13,14 +13,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from tapgate.gates.judge.dependencies import Input, Plan
+from tapgate.gates.judge.dependencies import Input, OraclePlan
 from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.gates.judge.diagnose.signatures.fault import Fault, then
 from tapgate.gates.oracle.arithmetic.exact import Exact
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.error.selection import BlockChoice, regret
-from tapgate.gates.oracle.graph.nodes import Context, Key, Kind, Node, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Context, Key, Node, OpKind, Role, Stage
 from tapgate.gates.oracle.graph.order import ELEMENTS_AT_ONCE, in_order, rows_at_once
 from tapgate.gates.oracle.graph.timeline import RowChunk
 from tapgate.gates.oracle.weights import Weights
@@ -32,12 +32,12 @@ SAMPLE_STEPS = 16  # of decode steps
 DEEPEST = 8  # a tap that is computed through more stages than this is not probed
 GAIN = 1 / 32
 
-_WEIGHTED = (Kind.NORM, Kind.PROJECTION, Kind.DECAY, Kind.ROUTER, Kind.EXPERTS)
+_WEIGHTED = (OpKind.NORM, OpKind.PROJECTION, OpKind.DECAY, OpKind.ROUTER, OpKind.EXPERTS)
 
 
 def has_gain(node: Node) -> bool:
     """Whether a gain error in this op is looked for when it has no tap."""
-    return node.kind is Kind.ATTENTION or (node.kind in _WEIGHTED and node.weight is not None)
+    return node.kind is OpKind.ATTENTION or (node.kind in _WEIGHTED and node.weight is not None)
 
 
 def is_decode(chunk: RowChunk) -> bool:
@@ -45,7 +45,7 @@ def is_decode(chunk: RowChunk) -> bool:
 
 
 @dataclass(eq=False)
-class Probe:
+class FaultProbe:
     nodes: Mapping[str, Node]  # those that it changes
     fault: Fault | None = None  # with none, it scales one op
     inputs: dict[Key, list[Input]] = field(default_factory=dict)  # of all that it may change
@@ -59,7 +59,7 @@ class Probe:
 class Probes:
     """Give it the right oracle's values with `keep`, and ask for `directions` as each stage ends."""
 
-    def __init__(self, plan: Plan, chunks: Sequence[RowChunk], weights: Weights) -> None:
+    def __init__(self, plan: OraclePlan, chunks: Sequence[RowChunk], weights: Weights) -> None:
         self._plan, self._weights = plan, weights
         self._stage = {node.name: index for index, stage in enumerate(plan.stages) for node in stage.nodes}
         judged = {chunk for _, chunk in plan.targets}
@@ -88,7 +88,7 @@ class Probes:
         if key in self._last_use:
             self._right[key] = Estimate.exact(value.value) if type(value) is Estimate else value
 
-    def directions(self, index: int) -> Iterator[tuple[Probe, str, dict[RowChunk, Tensor]]]:
+    def directions(self, index: int) -> Iterator[tuple[FaultProbe, str, dict[RowChunk, Tensor]]]:
         """For each probe and each tap of this stage that it moves: the move, for the whole fault or a gain of 1."""
         stage = self._plan.stages[index]
         chunks = [chunk for chunk in self._chunks if chunk.graph == stage.graph]
@@ -122,19 +122,19 @@ class Probes:
                     scope |= needed
         return [key for key in self._plan.inputs if key in scope and self._plan.nodes[key[0]].role is not Role.CHOICE]
 
-    def _of_ops(self, scope: Sequence[Key]) -> Iterator[Probe]:
+    def _of_ops(self, scope: Sequence[Key]) -> Iterator[FaultProbe]:
         scaled = then(lambda x: x * (1 + GAIN))
         ops: dict[tuple[str, str], dict[str, Node]] = defaultdict(dict)
         for name in dict.fromkeys(key[0] for key in scope if key not in self._plan.targets):
             node, stage = self._plan.nodes[name], self._plan.stages[self._stage[name]]
             if has_gain(node):
                 ops[stage.graph, node.op][name] = scaled(node, stage, self._weights.model) or node
-        return (Probe(nodes) for nodes in ops.values())
+        return (FaultProbe(nodes) for nodes in ops.values())
 
-    def _of_faults(self) -> Iterator[Probe]:
-        return (Probe(fault.changed_nodes(self._weights.model), fault) for fault in FAULTS)
+    def _of_faults(self) -> Iterator[FaultProbe]:
+        return (FaultProbe(fault.changed_nodes(self._weights.model), fault) for fault in FAULTS)
 
-    def _trace(self, probe: Probe, scope: Sequence[Key]) -> None:
+    def _trace(self, probe: FaultProbe, scope: Sequence[Key]) -> None:
         """Find what the probe may change. Routing stays as it was, and so do the blocks, unless it is about them."""
         for key in scope:
             if self._plan.nodes[key[0]].role is Role.BLOCKS and not (probe.fault and probe.fault.selects):
@@ -147,8 +147,8 @@ class Probes:
             elif any(taps is None and (name, chunk) in probe.inputs for name, chunk, taps in inputs):
                 probe.inputs[key] = inputs
 
-    def _compute(self, stage: Stage, node: Node, jobs: Sequence[tuple[Probe, RowChunk]]) -> None:
-        by_op: dict[int, list[tuple[Probe, RowChunk]]] = defaultdict(list)
+    def _compute(self, stage: Stage, node: Node, jobs: Sequence[tuple[FaultProbe, RowChunk]]) -> None:
+        by_op: dict[int, list[tuple[FaultProbe, RowChunk]]] = defaultdict(list)
         for probe, chunk in jobs:
             inputs = probe.inputs.get((node.name, chunk))
             if inputs is not None and (
@@ -161,7 +161,7 @@ class Probes:
             for start in range(0, len(same), step):
                 self._evaluate(stage, same[0][0].nodes.get(node.name, node), same[start : start + step])
 
-    def _evaluate(self, stage: Stage, node: Node, jobs: Sequence[tuple[Probe, RowChunk]]) -> None:
+    def _evaluate(self, stage: Stage, node: Node, jobs: Sequence[tuple[FaultProbe, RowChunk]]) -> None:
         right = [self._right[node.name, chunk].value for _, chunk in jobs]
         inputs = [[self._input(probe, item) for item in probe.inputs[node.name, chunk]] for probe, chunk in jobs]
         if node.role is Role.HEAD:
@@ -174,7 +174,7 @@ class Probes:
             if node.name not in probe.nodes or not torch.allclose(part.value, before, rtol=1e-10, atol=0):
                 probe.values[node.name, chunk] = part
 
-    def _input(self, probe: Probe, item: Input) -> Estimate:
+    def _input(self, probe: FaultProbe, item: Input) -> Estimate:
         name, chunk, taps = item
         if taps is None:
             return probe.values.get((name, chunk)) or self._right[name, chunk]
@@ -183,8 +183,8 @@ class Probes:
         return self._read[name, chunk]
 
     def _moves(
-        self, probe: Probe, stage: Stage, chunks: Sequence[RowChunk]
-    ) -> Iterator[tuple[Probe, str, dict[RowChunk, Tensor]]]:
+        self, probe: FaultProbe, stage: Stage, chunks: Sequence[RowChunk]
+    ) -> Iterator[tuple[FaultProbe, str, dict[RowChunk, Tensor]]]:
         for node in stage.nodes:
             keys = [
                 key for chunk in chunks if (key := (node.name, chunk)) in probe.values and key in self._plan.targets

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from tapgate.gates import pins
-from tapgate.gates.judge.dependencies import Plan
+from tapgate.gates.judge.dependencies import OraclePlan
 from tapgate.gates.judge.diagnose.signatures.fault import Fault
 from tapgate.gates.judge.pooled.pool import ExpertShares, Pattern, Pool, Projection, Residual, places
-from tapgate.gates.judge.pooled.probes import Probe, Probes, is_decode
+from tapgate.gates.judge.pooled.probes import FaultProbe, Probes, is_decode
 from tapgate.gates.judge.pooled.statistics import NARROW, WHOLE, Allowance, Measure, Terms, significance
 from tapgate.gates.judge.runs import Run
 from tapgate.gates.oracle.error.estimate import Estimate
-from tapgate.gates.oracle.graph.nodes import Key, Kind, Node, Role
+from tapgate.gates.oracle.graph.nodes import Key, Node, OpKind, Role
 from tapgate.gates.oracle.graph.timeline import RowChunk
 
 Path = tuple[str, bool]  # the precision of some rows, and whether they were decoded
@@ -51,7 +51,7 @@ class _Judged:
 
 
 class PooledTests:
-    def __init__(self, run: Run, plan: Plan, probes: Probes | None) -> None:
+    def __init__(self, run: Run, plan: OraclePlan, probes: Probes | None) -> None:
         self._run, self._plan, self._probes = run, plan, probes
         self._quantile = significance(len({name for name, _ in plan.targets}))
         self.taps: dict[str, Pooled] = defaultdict(Pooled)
@@ -63,7 +63,7 @@ class PooledTests:
         self._experts: dict[tuple[str, Path, str], ExpertShares] = {}
         self._latest: dict[str, Mapping[RowChunk, Estimate]] = {}
         self._judged: dict[Key, _Judged] = {}
-        attention = (node.name for node in plan.nodes.values() if node.kind is Kind.ATTENTION)
+        attention = (node.name for node in plan.nodes.values() if node.kind is OpKind.ATTENTION)
         coarse = {
             name
             for name in attention
@@ -72,14 +72,14 @@ class PooledTests:
         self._summed_in_f16 = {name for name, _ in plan.depending_on(coarse)} if coarse else set()
         blocks = {node.name for node in plan.nodes.values() if node.role is Role.BLOCKS}
         self._may_tie = {name for name, _ in plan.depending_on(blocks) & plan.targets} if blocks else set()
-        summed = (node for node in plan.nodes.values() if node.kind is Kind.SUM or _mixes_experts(node))
+        summed = (node for node in plan.nodes.values() if node.kind is OpKind.SUM or _mixes_experts(node))
         self._summands = {name for node in summed for name in node.inputs}
 
     def observe(self, node: Node, results: Mapping[RowChunk, Estimate]) -> None:
         """Take the oracle's values, tapped or not."""
         if node.name in self._summands:
             self._latest[node.name] = results
-        for name in node.inputs if node.kind is Kind.SUM and results else ():
+        for name in node.inputs if node.kind is OpKind.SUM and results else ():
             if self._plan.nodes[name].part and self._is_computed(name, list(results)):
                 whole = torch.cat([x.value for x in results.values()])
                 self.term_sizes[name] = self._values(name, list(results)).norm() / whole.norm()
@@ -146,10 +146,10 @@ class PooledTests:
         """What a sum adds up, through untapped sums. Its share of the tap is its own value, so it needs no probe."""
         if _mixes_experts(node):
             yield node
-        for name in node.inputs if node.kind is Kind.SUM else ():
+        for name in node.inputs if node.kind is OpKind.SUM else ():
             if self._is_computed(name, chunks):
                 term = self._plan.nodes[name]
-                yield from self._untapped_terms(term, chunks) if term.kind is Kind.SUM else [term]
+                yield from self._untapped_terms(term, chunks) if term.kind is OpKind.SUM else [term]
 
     def _is_computed(self, name: str, chunks: Sequence[RowChunk]) -> bool:
         latest = self._latest.get(name, {})
@@ -166,7 +166,7 @@ class PooledTests:
         taps = self._plan.taps
         return torch.cat([(taps.read(name, c) if taps.has(name, c) else self._latest[name][c]).value for c in chunks])
 
-    def _project(self, probe: Probe, node: Node, moves: Mapping[RowChunk, Tensor]) -> None:
+    def _project(self, probe: FaultProbe, node: Node, moves: Mapping[RowChunk, Tensor]) -> None:
         if node.role is Role.BLOCKS:
             if probe.fault and any((excess > 0).any() for excess in moves.values()):
                 self.forms_shown.add(probe.fault)
@@ -209,7 +209,7 @@ class PooledTests:
 
 
 def _mixes_experts(node: Node) -> bool:
-    return node.kind is Kind.EXPERTS and node.role is not Role.PER_EXPERT
+    return node.kind is OpKind.EXPERTS and node.role is not Role.PER_EXPERT
 
 
 def _norms(x: Tensor) -> Tensor:

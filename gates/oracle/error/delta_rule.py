@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tapgate.gates import pins
-from tapgate.gates.oracle.chunked import BLOCK_ROWS, Block
+from tapgate.gates.oracle.chunked import BLOCK_ROWS, DeltaBlock
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.precision import (
     F32,
@@ -58,7 +58,7 @@ def delta_rule(
 class _Sizes:
     """The sizes of a block's states before and after each row, found without forming those states."""
 
-    def __init__(self, block: Block, decay: Tensor) -> None:
+    def __init__(self, block: DeltaBlock, decay: Tensor) -> None:
         self._block = block
         self._kept = torch.cat([torch.ones_like(block.kept[:, :1]), block.kept[:, :-1]], 1)
         self._decays = torch.cat([torch.zeros_like(block.decays[:, :1]), block.decays[:, :-1]], 1)
@@ -88,7 +88,7 @@ _BEFORE, _AFTER = slice(None, -1), slice(1, None)
 def _block(state: Estimate, *rows: Estimate, precision: Precision) -> tuple[Estimate, State]:
     """The rows are [H, R, ...]. The output is not yet scaled."""
     q, k, v, gate, beta = rows
-    block = Block(state.value, *(x.value for x in rows))
+    block = DeltaBlock(state.value, *(x.value for x in rows))
     dot = summing(q.value.shape[-1]) + one_rounding(precision.working)
     q, k, v = (x.widened(x.value.square() * dot) for x in (q, k, v))
     decay = _decay(gate)[..., None]
@@ -134,7 +134,7 @@ def _decay(gate: Estimate) -> Estimate:
     return Estimate(decay, (change / pins.SECANT_SIGMAS).square())
 
 
-def _follow(block: Block, covariance: Tensor, along_key: Tensor, on_keys: Tensor) -> tuple[Tensor, Tensor]:
+def _follow(block: DeltaBlock, covariance: Tensor, along_key: Tensor, on_keys: Tensor) -> tuple[Tensor, Tensor]:
     """C <- a^2 (I - b k k') C (I - b k k') + along_key k k' + diag(on_keys) for each row: q' C q [H, R, 1], and C.
 
     As for the state itself, this is the error that nothing erased, less what each row recalled of it and wrote back.
@@ -165,7 +165,7 @@ def _saved(state: Tensor, covariance: Tensor, profile: Tensor, drift: Tensor, pr
     return State(state, variance + rounding(squares, FLOATS[precision.state]), covariance)
 
 
-def _decayed(block: Block, first: Tensor, added: Tensor) -> Tensor:
+def _decayed(block: DeltaBlock, first: Tensor, added: Tensor) -> Tensor:
     """A running sum of squares after each row."""
     return block.kept.square() * first + block.decays.square() @ added
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.graph import history
-from tapgate.gates.oracle.graph.nodes import Kind, Node, Op, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Node, Op, OpKind, Role, Stage
 from tapgate.model.spec import Spec
 
 # llama.cpp gives some of the draft's taps other names than the trunk's.
@@ -75,23 +75,23 @@ class Layer:
 
     def embed(self, op: str, table: str, **fields: Any) -> Node:
         return self.tap(
-            op, lambda c: c.embed(table), shape=self.spec.width, kind=Kind.EMBEDDING, weight=table, **fields
+            op, lambda c: c.embed(table), shape=self.spec.width, kind=OpKind.EMBEDDING, weight=table, **fields
         )
 
     def norm(self, op: str, x: Node, gain: str, **fields: Any) -> Node:
-        return self.tap(op, lambda c, x: c.norm(x, c.weight(gain)), x, kind=Kind.NORM, weight=gain, **fields)
+        return self.tap(op, lambda c, x: c.norm(x, c.weight(gain)), x, kind=OpKind.NORM, weight=gain, **fields)
 
     def linear(self, op: str, x: Node, matrix: str, width: int, **fields: Any) -> Node:
-        fields = {"kind": Kind.PROJECTION, "weight": matrix} | fields
+        fields = {"kind": OpKind.PROJECTION, "weight": matrix} | fields
         return self.tap(op, lambda c, x: c.linear(x, matrix), x, shape=width, **fields)
 
     def experts(self, op: str, x: Node, chosen: Node, matrices: str, width: int) -> Node:
         """A matmul with the matrix of each chosen expert."""
-        fields = {"shape": (*chosen.shape, width), "role": Role.PER_EXPERT, "kind": Kind.EXPERTS, "weight": matrices}
+        fields = {"shape": (*chosen.shape, width), "role": Role.PER_EXPERT, "kind": OpKind.EXPERTS, "weight": matrices}
         return self.tap(op, lambda c, x, chosen: c.routed(x, chosen.value, matrices), x, chosen, **fields)  # type: ignore[arg-type]
 
     def add(self, op: str, a: Node, b: Node, **fields: Any) -> Node:
-        return self.tap(op, lambda c, a, b: c.math.add(a, b), a, b, kind=Kind.SUM, **fields)
+        return self.tap(op, lambda c, a, b: c.math.add(a, b), a, b, kind=OpKind.SUM, **fields)
 
     def multiply(self, op: str, a: Node, b: Node) -> Node:
         return self.tap(op, lambda c, a, b: c.math.multiply(a, b), a, b)
@@ -106,11 +106,11 @@ class Layer:
         return self.tap(op, lambda c, gate, up: c.math.swiglu(gate, up), gate, up, role=gate.role)
 
     def rope(self, op: str, x: Node, **fields: Any) -> Node:
-        return self.tap(op, lambda c, x: c.rope(x), x, kind=Kind.ROPE, **fields)
+        return self.tap(op, lambda c, x: c.rope(x), x, kind=OpKind.ROPE, **fields)
 
     def attention(self, op: str, q: Node, k: Node, v: Node) -> Node:
         """Over the keys and values of these rows and of all before them."""
-        return self.tap(op, history.Attention(k.name, v.name), q, kind=Kind.ATTENTION)
+        return self.tap(op, history.Attention(k.name, v.name), q, kind=OpKind.ATTENTION)
 
     def conv(self, op: str, x: Node, weight: str, width: int, windows: tuple[str, str], dilation: int = 1) -> Node:
         """A causal depthwise conv, with taps for the window of earlier rows that it takes over and hands on."""
@@ -123,10 +123,10 @@ class Layer:
             x,
             shape=x.shape,
             head_dim=x.head_dim,
-            kind=Kind.CONV,
+            kind=OpKind.CONV,
             weight=weight,
         )
-        self._in_step(window_out, history.slide, window, x, state=True, kind=Kind.COPY)
+        self._in_step(window_out, history.slide, window, x, state=True, kind=OpKind.COPY)
         return y
 
     def delta_rule(self, op: str, rule: history.DeltaRule, *rows: Node, state_in: str, state_out: str) -> Node:
@@ -134,7 +134,7 @@ class Layer:
         heads, width = self.spec.value_heads, self.spec.delta_dim
         shape, aliases = (heads, width, width), (self.name(op), self.name(state_out))
         state = self._carried(state_in, state_out, shape, lambda *inputs: rule(*inputs).state, *rows, aliases=aliases)
-        shared: dict[str, Any] = {"kind": Kind.DELTA_RULE, "aliases": aliases}
+        shared: dict[str, Any] = {"kind": OpKind.DELTA_RULE, "aliases": aliases}
         scan = self._in_step(
             "delta_rule", rule, state, *rows, shape=heads * width, head_dim=width, role=Role.HIDDEN, **shared
         )
@@ -144,7 +144,7 @@ class Layer:
 
     def _carried(self, op: str, outgoing: str, shape: tuple[int, ...], advance: Op, *rows: Node, **fields: Any) -> Node:
         carried = history.Carried(shape, self.name(op), self.name(outgoing), tuple(x.name for x in rows), advance)
-        return self.tap(op, carried, shape=shape, role=Role.CARRIED, state=True, kind=Kind.COPY, **fields)
+        return self.tap(op, carried, shape=shape, role=Role.CARRIED, state=True, kind=OpKind.COPY, **fields)
 
     def _in_step(self, op: str, compute: Op, *inputs: Node, **fields: Any) -> Node:
         """An op that reads no other rows itself, but must not run across steps."""

@@ -11,11 +11,11 @@ from tapgate.gates.oracle.error.delta_rule import Scan
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.selection import Selection
 from tapgate.gates.oracle.graph.nodes import Context, Key
-from tapgate.gates.oracle.graph.timeline import History, RowChunk, Rows
+from tapgate.gates.oracle.graph.timeline import History, RowChunk, RowSpan
 from tapgate.model.spec import Ngram
 
 
-def committed(chunk: RowChunk) -> Rows | None:
+def committed(chunk: RowChunk) -> RowSpan | None:
     """The rows that were last kept before this chunk. None at the start of a slot."""
     return chunk.earlier[-1] if chunk.earlier else None
 
@@ -48,7 +48,7 @@ class Carried:
     outgoing: str
     inputs: tuple[str, ...]
     advance: Callable[..., Estimate]  # (Context, state, *rows of the inputs)
-    before: Callable[[RowChunk], Rows | None] = committed
+    before: Callable[[RowChunk], RowSpan | None] = committed
 
     def reach(self, chunk: RowChunk) -> list[Key]:
         if not (rows := self.before(chunk)):
@@ -72,7 +72,7 @@ def kept_rows(chunk: RowChunk) -> History:
 
 def so_far(chunk: RowChunk) -> History:
     """The slot's rows, to the end of this chunk."""
-    return (*chunk.earlier, Rows(chunk, 0, chunk.rows))
+    return (*chunk.earlier, RowSpan(chunk, 0, chunk.rows))
 
 
 def last_rows(history: History, count: int) -> History:
@@ -80,7 +80,7 @@ def last_rows(history: History, count: int) -> History:
         return ()
     last = history[-1]
     start = max(last.start, last.stop - count)
-    return (*last_rows(history[:-1], count - (last.stop - start)), Rows(last.chunk, start, last.stop))
+    return (*last_rows(history[:-1], count - (last.stop - start)), RowSpan(last.chunk, start, last.stop))
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Role(Enum):
         return self in (Role.CHOICE, Role.BLOCKS)
 
 
-class Kind(StrEnum):
+class OpKind(StrEnum):
     """What a node computes, in the words of a report."""
 
     EMBEDDING = "embedding"
@@ -137,7 +137,7 @@ class Node:
     role: Role = Role.PLAIN
     state: bool = False  # there is one for a step, not one for each row
     for_band: int = 0  # trailing inputs that the value does not depend on
-    kind: Kind = Kind.POINTWISE
+    kind: OpKind = OpKind.POINTWISE
     part: str = ""  # "deltanet", "attention", "ffn" or "ngram"; empty for the norms and sums around them
     weight: str | None = None  # the tensor that it reads, without `blk.N.`
     head_dim: int | None = None  # its last axis is whole heads of this width

@@ -10,7 +10,7 @@ from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.selection import Selection
 from tapgate.gates.oracle.graph.history import Attention, kept_rows, last_rows, so_far
 from tapgate.gates.oracle.graph.nodes import Context, Key
-from tapgate.gates.oracle.graph.timeline import History, RowChunk, Rows
+from tapgate.gates.oracle.graph.timeline import History, RowChunk, RowSpan
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,11 @@ class SparseAttention(Attention):
     chain_reuses: bool = False  # a chained row keeps the choice of the row that began its chain, and the tail grows
     tail_start: Callable[[Tensor, int], Tensor] = _tail_start
 
-    def _choosers(self, chunk: RowChunk) -> Rows:
+    def _choosers(self, chunk: RowChunk) -> RowSpan:
         if self.chain_reuses and chunk.chained:
             first = next(rows for rows in reversed(chunk.earlier) if not rows.chunk.chained)
-            return Rows(first.chunk, first.stop - 1, first.stop)
-        return Rows(chunk, 0, chunk.rows)
+            return RowSpan(first.chunk, first.stop - 1, first.stop)
+        return RowSpan(chunk, 0, chunk.rows)
 
     def reach(self, chunk: RowChunk) -> list[Key]:
         return [*super().reach(chunk), (self.blocks, self._choosers(chunk).chunk)]

@@ -19,7 +19,7 @@ UNTAPPED_CHUNK_ROWS = 512
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowSpan:
     """Rows start to stop of a chunk."""
 
     chunk: "RowChunk"
@@ -40,7 +40,7 @@ class Rows:
         return self.chunk.token_ids[self.start : self.stop]
 
 
-History = tuple[Rows, ...]  # consecutive positions
+History = tuple[RowSpan, ...]  # consecutive positions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +58,7 @@ class RowChunk:
     earlier: History  # the slot's rows below `start`
     feed: History  # of a draft: the hidden rows that it takes. One short where the first row takes zeros
     chained: bool
-    replaces: Rows | None  # the rows last kept in the slot's previous use, if this chunk starts it afresh
+    replaces: RowSpan | None  # the rows last kept in the slot's previous use, if this chunk starts it afresh
 
     @property
     def rows(self) -> int:
@@ -76,8 +76,8 @@ def _between(history: History, start: int, stop: int) -> History:
     if start >= stop or first >= last:
         return ()
 
-    def clipped(rows: Rows) -> Rows:
-        return Rows(rows.chunk, max(rows.start, start - rows.chunk.start), min(rows.stop, stop - rows.chunk.start))
+    def clipped(rows: RowSpan) -> RowSpan:
+        return RowSpan(rows.chunk, max(rows.start, start - rows.chunk.start), min(rows.stop, stop - rows.chunk.start))
 
     ends = clipped(history[first]), clipped(history[last - 1])
     return ends[:1] if last - first == 1 else (ends[0], *history[first + 1 : last - 1], ends[1])
@@ -184,5 +184,5 @@ class Timeline:
                 replaces=replaced[-1] if replaced and not offset else None,
             )
             self.chunks.append(chunk)
-            history += (Rows(chunk, 0, chunk.rows),)
+            history += (RowSpan(chunk, 0, chunk.rows),)
         self._written[step.graph, step.slot] = history

@@ -10,7 +10,7 @@ from oracle_support import embedded, step
 from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.gates.oracle.arithmetic.rounded import Casts, Rounded, Rounding
 from tapgate.gates.oracle.error.estimate import Estimate
-from tapgate.gates.oracle.graph.nodes import Kind
+from tapgate.gates.oracle.graph.nodes import OpKind
 from tapgate.gates.oracle.taps import tap_nodes
 from tapgate.tools.fixture import tiny_model
 
@@ -81,7 +81,7 @@ def test_other_weights_are_not_taken_for_a_coarser_precision(in_type, level, pre
 
 def test_a_wrong_decoder_is_one_finding_that_names_the_type(in_type):
     nodes = tap_nodes(in_type["Q8_0"].spec, "trunk")
-    edits = {node.name: times(1.01) for node in nodes if node.kind is Kind.PROJECTION}
+    edits = {node.name: times(1.01) for node in nodes if node.kind is OpKind.PROJECTION}
     finding = only_finding(run_engine(GGML, ALL, edits, model=in_type["Q8_0"]), in_type["Q8_0"])
     assert "read Q8_0 weights" in said(finding) and finding.layers == (0, 1)
 

@@ -21,7 +21,7 @@ from tapgate.gates.schedule.generate import EVERY_PENALTY, REQUIRED, Composer
 from tapgate.gates.schedule.schedules import (
     NATURAL,
     PLAIN_PASS,
-    Sequence,
+    ScriptedSequence,
     alone,
     interleave,
     keeping,
@@ -75,7 +75,7 @@ def test_the_mixed_schedule_mixes_in_every_way_whatever_the_search_finds(depth, 
                 *actions,
                 *[NATURAL] * bool(ending),
             ]
-            return Sequence(name, None, actions if depth else [PLAIN_PASS] * len(actions))
+            return ScriptedSequence(name, None, actions if depth else [PLAIN_PASS] * len(actions))
 
     setup = EngineConfig(slots=slots, depth=depth)
     sequences = list(
@@ -110,7 +110,9 @@ sketches = st.lists(st.tuples(st.integers(0, 1), actions, st.integers(1, 9)), mi
 def test_random_schedules(pool, sketches, slots, seed):
     decoder, baselines = pool
     sequences = [
-        Sequence("drawn", baselines[which], actions, limit=7, stop=tuple(baselines[which].tokens[stop : stop + 1]))
+        ScriptedSequence(
+            "drawn", baselines[which], actions, limit=7, stop=tuple(baselines[which].tokens[stop : stop + 1])
+        )
         for which, actions, stop in sketches
     ]
     checker, _ = schedule_gate.play_and_check(

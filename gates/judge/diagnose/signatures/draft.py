@@ -17,7 +17,7 @@ from tapgate.gates.judge.diagnose.signatures.fault import (
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.history import Attention
 from tapgate.gates.oracle.graph.nodes import Context
-from tapgate.gates.oracle.graph.timeline import History, RowChunk, Rows
+from tapgate.gates.oracle.graph.timeline import History, RowChunk, RowSpan
 
 # The engine's token is unknown, so this one has no faulty op: it is told by where the failure lies.
 WRONG_TOKEN = "last_draft_row_takes_a_prediction"
@@ -27,7 +27,7 @@ def _without_prompt(chunk: RowChunk) -> History:
     """The cache without the rows that no step wrote or, if there are none, without its first step's."""
     steps = [rows.chunk.step for rows in chunk.earlier]
     lost = None if None in steps or not steps or steps[0] == chunk.step else steps[0]
-    return (*(rows for rows in chunk.earlier if rows.chunk.step != lost), Rows(chunk, 0, chunk.rows))
+    return (*(rows for rows in chunk.earlier if rows.chunk.step != lost), RowSpan(chunk, 0, chunk.rows))
 
 
 def _with_zeros_for_prompt(right: Attention, c: Context, q: Estimate, *cached: Estimate) -> Estimate:

@@ -8,17 +8,17 @@ from tapgate.gates.judge.diagnose.signatures.fault import Fault, instead, rewire
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.history import committed
 from tapgate.gates.oracle.graph.nodes import Context, Op
-from tapgate.gates.oracle.graph.timeline import RowChunk, Rows
+from tapgate.gates.oracle.graph.timeline import RowChunk, RowSpan
 
-Before = Callable[[RowChunk], Rows | None]
+Before = Callable[[RowChunk], RowSpan | None]
 
 _CONV, _STATE, _BOTH = ("conv_states",), ("state_predelta",), ("conv_states", "state_predelta")
 _NO_CARRY = "second_chunk_ignores_carried_state"
 
 
-def after_rejected_rows(chunk: RowChunk) -> Rows | None:
+def after_rejected_rows(chunk: RowChunk) -> RowSpan | None:
     rows = committed(chunk)
-    return rows and Rows(rows.chunk, 0, rows.chunk.rows)
+    return rows and RowSpan(rows.chunk, 0, rows.chunk.rows)
 
 
 def _verified_pass(chunk: RowChunk) -> RowChunk | None:
@@ -29,16 +29,16 @@ def _verified_pass(chunk: RowChunk) -> RowChunk | None:
     return None
 
 
-def _first_snapshot(chunk: RowChunk) -> Rows | None:
+def _first_snapshot(chunk: RowChunk) -> RowSpan | None:
     verified = _verified_pass(chunk)
-    return Rows(verified, 0, 1) if verified and chunk.rows == 1 else committed(chunk)
+    return RowSpan(verified, 0, 1) if verified and chunk.rows == 1 else committed(chunk)
 
 
-def _before_verified_pass(chunk: RowChunk) -> Rows | None:
+def _before_verified_pass(chunk: RowChunk) -> RowSpan | None:
     return committed(_verified_pass(chunk) or chunk)
 
 
-def _afresh_for_a_chunk(chunk: RowChunk) -> Rows | None:
+def _afresh_for_a_chunk(chunk: RowChunk) -> RowSpan | None:
     return None if chunk.rows > 1 and chunk.offset == 0 else committed(chunk)
 
 
@@ -47,7 +47,7 @@ def _from_zeros_for_a_chunk(right: Op, c: Context, carried: Estimate, *rows: Est
     return right(c, carried if _afresh_for_a_chunk(c.chunks[0]) else carried.map(torch.zeros_like), *rows)
 
 
-def _inherited(chunk: RowChunk) -> Rows | None:
+def _inherited(chunk: RowChunk) -> RowSpan | None:
     return committed(chunk) or chunk.replaces
 
 
