@@ -64,11 +64,7 @@ class PooledTests:
         self._latest: dict[str, Mapping[RowChunk, Estimate]] = {}
         self._judged: dict[Key, _Judged] = {}
         attention = (node.name for node in plan.nodes.values() if node.kind is OpKind.ATTENTION)
-        coarse = {
-            name
-            for name in attention
-            if run.precision.of_op(name).half_sum_growth(ggml=pins.SUM_GROWTH) == pins.SUM_GROWTH
-        }
+        coarse = {name for name in attention if run.precision.of_op(name).sums_attention_in_f16}
         self._summed_in_f16 = {name for name, _ in plan.depending_on(coarse)} if coarse else set()
         blocks = {node.name for node in plan.nodes.values() if node.role is Role.BLOCKS}
         self._may_tie = {name for name, _ in plan.depending_on(blocks) & plan.targets} if blocks else set()
