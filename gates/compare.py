@@ -16,7 +16,7 @@ from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
 from tapgate.gates.judge.diagnose.slips import Edited
 from tapgate.gates.judge.invariance import same_bits
 from tapgate.gates.judge.names import Respeller, unknown_names
-from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.error.precision import Precision, usual_kv
 from tapgate.gates.oracle.taps import nodes_by_name, tap_names
 from tapgate.gates.verdict import Clause, GateResult
 from tapgate.model.conventions import UNDECLARED, Declared
@@ -156,7 +156,7 @@ def _open(
 
 
 def _declared(source: TapSource, flags: Info, model: ModelFile) -> Run:
-    """A flag outranks the taps' declaration. An undeclared KV cache is taken to be 16-bit, as nearly all are."""
+    """A flag outranks the taps' declaration."""
     given, own = flags.precision, source.info.precision
     if not (activations := given.activations or own.activations):
         raise BadInput("the taps do not declare their precision: give --precision f32, f16, bf16 or ggml")
@@ -166,7 +166,7 @@ def _declared(source: TapSource, flags: Info, model: ModelFile) -> Run:
     precision = Precision(
         activations,
         state=given.state or own.state or "f32",
-        kv=given.kv or own.kv or ("bf16" if activations == "bf16" else "f16"),
+        kv=given.kv or own.kv or usual_kv(activations),
         accumulation=given.accumulation or own.accumulation,
         ops=given.ops + own.ops,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.error.precision import Precision, usual_kv
 from tapgate.gates.request import Request
 from tapgate.gates.server.apis import connect
 from tapgate.gates.server.apis.base import Api
@@ -64,7 +64,7 @@ def run(request: Request) -> GateResult:
 
 def _precision(target: ServerTarget, api: Api, request: Request) -> Precision:
     activations = target.precision or ("ggml" if api.runs_gguf and not request.model.is_checkpoint else "bf16")
-    kv = target.kv_precision or ("bf16" if activations == "bf16" else "f16")
+    kv = target.kv_precision or usual_kv(activations)
     return Precision(activations, target.state_precision or "f32", kv)
 
 

@@ -57,6 +57,11 @@ def block_rounding(x: Tensor, block: int) -> Tensor:
     return (codes + squares * scale).flatten(-2)[..., :size]
 
 
+def usual_kv(activations: str) -> str:
+    """An undeclared KV cache is taken to be 16-bit, as nearly all are."""
+    return "bf16" if activations == "bf16" else "f16"
+
+
 @dataclass(frozen=True)
 class Precision:
     """The coarsest that an engine may be. One that is finer anywhere passes too, except as `exact_cache` says."""

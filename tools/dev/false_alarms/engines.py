@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tapgate.gates.oracle.arithmetic.rounded import Rounding
-from tapgate.gates.oracle.error.precision import Precision
+from tapgate.gates.oracle.error.precision import Precision, usual_kv
 from tapgate.gates.oracle.forward import Oracle, Variant
 from tapgate.model.file import ModelFile
 from tapgate.refsets.source import KV_PRECISIONS, DeclaredPrecision, Info, TapSource
@@ -38,7 +38,7 @@ def emulated(model: ModelFile, case: Case, setup: Setup) -> tuple[TapSource, str
     precision = Precision(
         activations,
         state=rng.choice(("f32", "f32", "f32", "f16", "bf16")),
-        kv=rng.choice(KV_PRECISIONS) if rng.random() < 0.5 else "bf16" if activations == "bf16" else "f16",
+        kv=rng.choice(KV_PRECISIONS) if rng.random() < 0.5 else usual_kv(activations),
         accumulation="f16" if activations == "f16" and rng.random() < 0.5 else None,
         ops=rng.choice(_OPS),
     )
