@@ -90,7 +90,7 @@ def compare(
     outcomes = dict(zip(jobs, Judge(model, device, progress).judge(*jobs.values()), strict=True))
     result = GateResult("compare", [_clause(name, outcome) for name, outcome in outcomes.items()], notices)
     result.data = _data(run, outcomes)
-    if model.spec.streams:
+    if model.spec.has_conventions:
         result.data["conventions"] = model.spec.conventions.as_dict()
     if refset is not None:
         result.data["drift"] = drift(source, aligned)
@@ -175,10 +175,11 @@ def _declared(source: TapSource, flags: Info, model: ModelFile) -> Run:
 
 def _comparable(reference: Run, model: ModelFile, notices: list[str]) -> Run:
     """The reference, without its draft's taps if it computes the draft by other conventions."""
-    if not model.spec.streams or UNDECLARED.declared(reference.source.info.conventions) == model.spec.conventions:
+    spec, declared = model.spec, reference.source.info.conventions
+    if not spec.has_conventions or UNDECLARED.declared(declared) == spec.conventions:
         return reference
     notices.append("the draft is not held to the set, which follows other conventions")
-    return replace(reference, source=Edited(reference.source, dict.fromkeys(tap_names(model.spec, "draft"))))
+    return replace(reference, source=Edited(reference.source, dict.fromkeys(tap_names(spec, "draft"))))
 
 
 def _unmatched(aligned: Aligned) -> list[str]:

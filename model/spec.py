@@ -125,6 +125,11 @@ class Spec:
         """Of all the residual streams together."""
         return self.width * self.stream_count
 
+    @property
+    def has_conventions(self) -> bool:
+        """Whether its reference implementations disagree, so that `conventions` matters."""
+        return self.streams is not None
+
     def key_block(self, layer: int) -> int:
         """Keys in each block that the indexer scores in a trunk layer or the draft. 0 if attention there is dense."""
         return (*self.key_blocks, self.draft_key_block)[layer] if self.indexer else 0

@@ -60,7 +60,7 @@ def slip(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanat
 def other_convention(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanation | None:
     """Where the references disagree about the draft, the engine may follow another one than it declares."""
     model, run = hypotheses.weights.model, hypotheses.right.run
-    for other in model.spec.conventions.others() if model.spec.streams and key[1].graph == "draft" else ():
+    for other in model.spec.conventions.others() if model.spec.has_conventions and key[1].graph == "draft" else ():
         graph = stages(model.following([other]).spec)
         if hypotheses.mended([key[0]], run, graph):
             return Explanation(hypotheses.mended(failing, run, graph), hint=f"it fits --convention {other}")

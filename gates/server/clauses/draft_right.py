@@ -101,7 +101,7 @@ def with_fitting_conventions(
 ) -> Clause:
     """Where a model's references disagree about its draft, a server that fails may follow the other one."""
     spec = predictor.model.spec
-    if not clause.failure or not spec.streams:
+    if not clause.failure or not spec.has_conventions:
         return clause
 
     def fits(convention: str) -> bool:
