@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tapgate.gates.verdict import Clause
 from tapgate.model.errors import BadInput
+from tapgate.model.files.messages import some_of
 from tapgate.tools.evidence.content import Content, differences
 from tapgate.tools.evidence.record import FOLDER, FORMAT
 
@@ -57,10 +58,6 @@ class Coverage:
         return lines
 
 
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def read_records(places: Iterable[Path]) -> dict[str, bytes]:
     """The records in files and folders, by name."""
     files = [file for place in places for file in (sorted(place.glob("*.json")) if place.is_dir() else [place])]
@@ -84,7 +81,7 @@ def _admit(name: str, data: bytes, content: Content) -> Record:
         now = content.byte_digests if found["format"] == 1 else content.digests
         changed = {gate: differences(found["files"], now, [gate]) for gate in gates}
         if changed and all(changed.values()):
-            raise BadInput(f"changed since the run: {some(differences(found['files'], now, gates))}")
+            raise BadInput(f"changed since the run: {some_of(differences(found['files'], now, gates))}")
         narrowed_by = [flag for key, flag in NARROWING.items() if key in found["flags"]]
         return Record(name, str(found["card"]), found["default_inputs"] is True, narrowed_by, gates, changed)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -95,13 +92,13 @@ def _finding(gate: str, records: list[Record]) -> GateEvidence:
     runs = [(record, record.gates[gate]) for record in records if gate in record.gates and not record.changed[gate]]
     for record, clauses in runs:  # a pass on one model does not outvote a failure on another
         if failed := [clause.name for clause in clauses if clause.verdict not in ("pass", "not_run")]:
-            return GateEvidence("fail", f"{some(failed)} failed in {record.name}")
+            return GateEvidence("fail", f"{some_of(failed)} failed in {record.name}")
     finding = GateEvidence("missing", "no record of a GPU run on this code")
     if stale := next((record for record in records if record.changed.get(gate)), None):
-        finding = GateEvidence("missing", f"changed since {stale.name}: {some(stale.changed[gate])}")
+        finding = GateEvidence("missing", f"changed since {stale.name}: {some_of(stale.changed[gate])}")
     if narrowed := next((record for record, _ in runs if record.narrowed_by), None):
         finding = GateEvidence(
-            "missing", f"{narrowed.name} ran with {some(narrowed.narrowed_by)}, which can narrow a gate"
+            "missing", f"{narrowed.name} ran with {some_of(narrowed.narrowed_by)}, which can narrow a gate"
         )
     runs = [(record, clauses) for record, clauses in runs if not record.narrowed_by]
     passed = {clause.name for _, clauses in runs for clause in clauses if clause.verdict == "pass"}
@@ -110,9 +107,9 @@ def _finding(gate: str, records: list[Record]) -> GateEvidence:
         # A clause that does not apply to the default run can be asked of no one. Any other must pass somewhere.
         skipped = [clause.name for clause in unrun if clause.needs_card or not record.default_inputs]
         if skipped or len(unrun) == len(clauses):
-            finding = GateEvidence("missing", f"{some(skipped) or 'every clause'} did not run in {record.name}")
+            finding = GateEvidence("missing", f"{some_of(skipped) or 'every clause'} did not run in {record.name}")
             continue
-        aside = f"; not applicable to the embedded model: {some([c.name for c in unrun])}" if unrun else ""
+        aside = f"; not applicable to the embedded model: {some_of([c.name for c in unrun])}" if unrun else ""
         return GateEvidence("pass", f"{len(clauses) - len(unrun)} clauses on {record.gpu} in {record.name}{aside}")
     return finding
 
