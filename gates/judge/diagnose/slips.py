@@ -75,10 +75,10 @@ def _readings(hypotheses: Hypotheses, key: Key) -> Iterator[tuple[Run, Explanati
         other = "shifted" if run.pairing == "zero-row" else "zero-row"
         yield replace(run, pairing=other), Explanation(hint=f"it fits --pairing {other}")
 
-    saved = run.source.read(chunk.step, name).flatten()
+    saved = run.source.read(chunk.step, name).flatten().double()  # torch cannot compare FP8
     for option, (_, other) in CHOICES.items():
         reordered = apply_map(run.source, spec, {option: other})
-        if not reordered.read(chunk.step, name).flatten().equal(saved):
+        if not reordered.read(chunk.step, name).flatten().double().equal(saved):
             cure = f'the engine is right in another order: put "{option}": "{other}" in a name map, given with --names'
             yield replace(run, source=reordered), Explanation(advice=(cure,))
 

@@ -59,6 +59,13 @@ def test_a_shard_and_a_partial_sum_are_recognised():
     assert "after the all-reduce" in said(only_finding(taps))
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("op", ["z", "q_conv_predelta"])
+def test_a_wrong_tap_that_is_saved_in_fp8_is_named(op, dtype):
+    taps = run_engine(BF16, ["attn_norm-0", f"{op}-0"], rows=8)
+    assert only_finding(saved_otherwise(taps, **{op: lambda x, layer: (3 * x).to(dtype)})).tap == f"{op}-0"
+
+
 def test_a_tap_saved_from_the_wrong_place_is_one_finding():
     taps = run_engine(BF16, MODULES, rows=16, layers=(0,))
     taps.taps[0]["attn_post_norm-0"] = taps.read(0, "attn_norm-0")
