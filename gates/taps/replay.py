@@ -10,7 +10,7 @@ from tapgate.gates.taps.required import engine_taps, history_taps, layer_input
 from tapgate.gates.taps.scenarios import Scenario, is_draft_forward
 from tapgate.model.engine.engine import Engine
 from tapgate.model.taps.stepper import INCOMING, OUTGOING, KernelPath, Tapper, Taps
-from tapgate.refsets.source import Info, MemoryTaps, Precision, Producer, stem_of
+from tapgate.refsets.source import DeclaredPrecision, Info, MemoryTaps, Producer, stem_of
 from tapgate.refsets.steps import Step
 
 MEMORY_BYTES = 3 << 29  # of one run's taps; further steps are mapped from temporary files
@@ -39,7 +39,7 @@ def replay(engine: Engine, scenario: Scenario) -> MemoryTaps:
 def replay_stepwise(engine: Engine, scenario: Scenario) -> Iterator[MemoryTaps]:
     """Yields the taps so far, after each proposal and after each trunk step with its draft forward."""
     run, steps = _Replay(engine, scenario), scenario.steps
-    taps = Spool(Info(None, Producer("tapgate"), Precision("f32", "f32", "f16"), "zero-row", scenario.layers))
+    taps = Spool(Info(None, Producer("tapgate"), DeclaredPrecision("f32", "f32", "f16"), "zero-row", scenario.layers))
     while (index := len(taps.steps)) < len(steps):
         results = run.trunk_and_draft(index) if steps[index].graph == "trunk" else [run.proposal(index)]
         for step, result in zip(steps[index:], results, strict=False):
