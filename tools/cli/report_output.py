@@ -10,7 +10,7 @@ import click
 from tapgate.gates.report import Report, terminal
 from tapgate.gates.verdict import GateResult
 from tapgate.model.errors import BadInput
-from tapgate.tools.cli.console import print_json
+from tapgate.tools.cli.console import notice, print_json
 from tapgate.tools.cli.options import OUTPUT, Command, json_option
 from tapgate.tools.cli.output_files import prepare_target
 
@@ -44,7 +44,9 @@ class Output:
         self._print(terminal.closing_lines(report))
         if self.as_json:
             print_json(report.document())
-        return 0 if report.verdict == "pass" else 1
+        if report.error:
+            notice(f"tapgate: {report.error}")
+        return report.exit_code
 
     def _print(self, lines: list[str]) -> None:
         click.echo("\n".join(lines), err=self.as_json)

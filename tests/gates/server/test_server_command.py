@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from server_proxies import answering
 
 from tapgate.gates.server.clauses import consistency
+from tapgate.gates.verdict import Clause, GateResult
 from tapgate.tools.cli import main
 
 KEY = "sk-never-in-a-report"
@@ -41,6 +42,14 @@ def test_command_writes_every_report_with_no_triton_no_engine_and_no_key(engine,
     modules = done.stderr.splitlines()[-1].split()
     assert "torch" in modules
     assert not [name for name in modules if name.startswith(("triton", "tapgate.model.engine.engine"))]
+
+
+def test_inconclusive_run_exits_2(monkeypatch):
+    inconclusive = GateResult("server", [Clause.judged("tokenizer", 1, "same ids")], error="too few answers")
+    monkeypatch.setattr("tapgate.gates.server.gate.run", lambda request: inconclusive)
+    result = CliRunner().invoke(main, ["gate", "server", "--url", "unused", "--device", "cpu", "--json"])
+    assert (result.exit_code, json.loads(result.stdout)["verdict"]) == (2, "inconclusive")
+    assert "too few answers" in result.stderr
 
 
 @pytest.mark.parametrize(

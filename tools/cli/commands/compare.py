@@ -93,11 +93,7 @@ def command(
         except Inconclusive as nothing_judged:
             result = nothing_judged.result
     made_of = provenance(model, refset) | {"taps": taps.resolve().name}
-    report = Report(chosen, [result], made_of)
-    output.finish(report)
-    if report.error:
-        notice(f"tapgate: {report.error}")
-    sys.exit(report.exit_code)
+    sys.exit(output.finish(Report(chosen, [result], made_of)))
 
 
 def _progress() -> Callable[[str], None]:
