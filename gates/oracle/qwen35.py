@@ -193,8 +193,3 @@ def routed_experts(layer: Layer, x: Node) -> Node:
     return layer.tap(
         "ffn_moe_out", mix, down, weights, chosen, logits, x, shape=spec.width, kind=OpKind.EXPERTS, for_band=2
     )
-
-
-def tap_names(spec: Spec, graph: str) -> list[str]:
-    nodes = (node for stage in stages(spec) if stage.graph == graph for node in stage.nodes)
-    return [node.name for node in nodes if node.role is not Role.HIDDEN]

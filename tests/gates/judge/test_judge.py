@@ -10,7 +10,7 @@ from oracle_support import F32, copy_of, embedded, embedded_judge, llama_taps, r
 from tapgate.gates.judge import Judge, Run, VersusReference, drift
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error.precision import LLAMA_CPP
-from tapgate.gates.oracle.qwen35 import tap_names
+from tapgate.gates.oracle.taps import tap_names
 from tapgate.gates.oracle.weights import Weights, decoded
 from tapgate.refsets.source import Info
 
