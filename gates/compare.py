@@ -223,7 +223,7 @@ def _note_what_was_not_judged(result: GateResult, own: Judgement, run: Run, mode
         return
     if result.first_failure:
         result.notices += reasons
-    elif allowed:
+    elif allowed and own.compared:
         result.clauses.append(
             Clause.judged("unjudged_taps_are_allowed", 1, "--allow-unjudged passes an inconclusive run")
         )

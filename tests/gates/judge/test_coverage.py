@@ -88,6 +88,13 @@ def test_the_embedding_or_a_zero_state_alone_is_inconclusive(names, tmp_path):
     assert allowed.exit_code == 0 and "nothing was checked beyond" in allowed.stdout
 
 
+def test_allow_unjudged_does_not_pass_a_file_with_no_tap(tmp_path):
+    save_file({"tokens": torch.tensor(text(4)), "layer0_output": torch.zeros(4, 256)}, tmp_path / "t.safetensors")
+    arguments = ["compare", str(tmp_path / "t.safetensors"), "--precision", "bf16", "--allow-unjudged"]
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 2 and "unknown tap layer0_output" in result.output
+
+
 def test_the_assertion_is_not_green_on_nan_under_other_names():
     nan = torch.full((4, 256), math.nan)
     taps = run_engine(BF16, ["model.input_embed"], rows=4)
