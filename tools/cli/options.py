@@ -15,6 +15,7 @@ from tapgate.tools.cli.console import JSON_OWED
 Command = Callable[..., Any]
 PATH = click.Path(path_type=Path, readable=False)  # whoever opens it names what is wrong with it
 OUTPUT = click.Path(path_type=Path, readable=False)  # a file that the command writes
+COUNT = click.IntRange(1, 2**31 - 1)  # the kernels index positions and slots with int32
 MODEL_FILES = "tapgate.model_files"  # in the click context's `meta`
 
 
@@ -84,9 +85,9 @@ conventions_option = click.option(
     help=f"Of qwen4exp's draft: {' or '.join(UNDECLARED.others())}.  [default: as llama.cpp]",
 )
 # ctx: int | None
-ctx_option = click.option("-c", "--ctx-size", "ctx", type=click.IntRange(min=1), help="Positions in each slot.")
+ctx_option = click.option("-c", "--ctx-size", "ctx", type=COUNT, help="Positions in each slot.")
 # parallel: int | None
-parallel_option = click.option("-np", "--parallel", type=click.IntRange(min=1), help="Slots.")
+parallel_option = click.option("-np", "--parallel", type=COUNT, help="Slots.")
 # depth: int | None
 mtp_option = click.option("--mtp", "depth", type=click.IntRange(0, MAX_DEPTH), help="Draft depth; 0 is plain decode.")
 

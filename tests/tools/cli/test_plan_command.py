@@ -48,6 +48,12 @@ def test_needs_no_gpu_unless_one_is_named(small, monkeypatch):
     assert plan("-m", small.path, "--device", "cuda:1").exit_code == 69
 
 
+def test_a_count_past_int32_is_refused_by_name():
+    for flag in ("-c", "-np"):
+        refused = plan("--gpu-memory", "1G", flag, "9" * 23)
+        assert refused.exit_code == 2 and flag in refused.stderr and "2147483647" in refused.stderr
+
+
 def test_imports_neither_torch_nor_triton():
     script = (
         "import sys; from tapgate.tools.cli import main; main(['plan'], standalone_mode=False); print(*sys.modules)"
