@@ -30,8 +30,18 @@ SERVER_FLOOR = 1e-3
 # so rarely that the imitation may show none, and one flip disturbs the rows after it.
 SERVER_ROUTING_FLOOR = 0.25
 
-# PIN(2026-12-25): one row alone fails a server if it is this many nats off, and twice as far as the widest band.
+# PIN(2026-12-29): a server has a band at each of these quantiles of the imitation's errors, given as the share of rows
+# above it. Looser: smaller.
+SERVER_SHARES_ABOVE = {"median": 0.5, "tail": 0.1, "far tail": 0.02, "largest": 0.0}
+
+# PIN(2026-12-29): a near-tie's margin is the difference of two logprobs' errors, so its floor is that many bands.
+SERVER_MARGIN_BANDS = 2
+
+# PIN(2026-12-25): one row alone fails a server if it is this many nats off.
 SERVER_GROSS_ERROR = 5.0
+
+# PIN(2026-12-29): and this many times as far as the widest band.
+SERVER_GROSS_BANDS = 2
 
 # PIN(2026-12-25): the chance that one count of rows outside a band fails a server whose noise is at the limit, if its
 # rows are independent. Looser: smaller.

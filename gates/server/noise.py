@@ -20,7 +20,6 @@ from tapgate.gates.server.queries import TOP, Logprobs, Row, Tokens
 
 Reals = NDArray[np.float64]
 
-SHARES_ABOVE = (0.5, 0.1, 0.02, 0.0)  # of the imitation's rows, at each band
 FAULT_SIZES = [float(f"{digits}e{power}") for power in range(-3, 1) for digits in (1, 1.5, 2, 3, 5, 7)]
 TRIALS, POWER = 20, 0.9
 
@@ -108,12 +107,13 @@ class Bands:
         ranked = np.sort(imitated)[::-1]
         self.typical = float(np.median(imitated))
         self._by_rank: dict[int, float] = {}
-        for share in SHARES_ABOVE:
+        for quantile, share in pins.SERVER_SHARES_ABOVE.items():
             rank = max(math.ceil(share * len(ranked)), 1)
-            least = floor if share == SHARES_ABOVE[0] else max(floor, tail_floor)
+            least = floor if quantile == "median" else max(floor, tail_floor)
             self._by_rank[rank] = max(pins.SERVER_NOISE_FACTOR * float(ranked[rank - 1]), least)
         self.narrowest = min(self._by_rank.values())
-        self.gross = max(pins.SERVER_GROSS_ERROR, 2 * max(self._by_rank.values()), least_gross)  # one row fails here
+        far_beyond = pins.SERVER_GROSS_BANDS * max(self._by_rank.values())
+        self.gross = max(pins.SERVER_GROSS_ERROR, far_beyond, least_gross)  # one row fails here
 
     def _limits(self, rows: int) -> list[tuple[float, int]]:
         """Each band that this many rows could fail, with the rows that it allows."""
@@ -142,8 +142,7 @@ class Noise:
         imitated = Errors.of(map(_as_a_server, predictions.imitated.items()), predictions.exact)
         tail_floor = pins.SERVER_ROUTING_FLOOR if has_choices else 0.0
         self.logprobs = Bands("logprob error", sizes(imitated.logprobs), pins.SERVER_FLOOR, tail_floor)
-        # Most margins are 0, and the rest are near-ties: the difference of two logprobs' errors.
-        floor = 2 * self.logprobs.narrowest
+        floor = pins.SERVER_MARGIN_BANDS * self.logprobs.narrowest  # most margins are 0, and the rest are near-ties
         # A row that rounding moves by nats may keep its best token, so the logprobs show that tail better.
         gross = math.inf if guessed_tokens else self.logprobs.gross
         self.margins = Bands("margin", sizes(imitated.margins), floor, tail_floor, gross)
