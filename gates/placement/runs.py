@@ -89,8 +89,11 @@ class RunCache:
 
 
 def _too_little_memory(name: str, refusal: BadInput) -> Clause:
-    reason = f"this machine has too little memory: {str(refusal).partition('. What')[0]}"
-    return Clause.not_run(name, reason, needs_card=True)
+    """A floor's remedies are left out, because the gate chose this run's flags."""
+    cause = str(refusal)
+    if isinstance(refusal, UnderFloor):
+        cause = f"the run needs {format_size(refusal.floor)} of {refusal.side} memory"
+    return Clause.not_run(name, f"this machine has too little memory: {cause}", needs_card=True)
 
 
 def _outside(run: MeasuredRun, budget: MemoryBudget) -> list[str]:

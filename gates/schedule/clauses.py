@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
+from tapgate.gates.bits import differing_bits
 from tapgate.gates.schedule import coverage
 from tapgate.gates.schedule.run import SequenceRun, SlotResult
 from tapgate.gates.verdict import Clause, Failure
@@ -23,8 +23,7 @@ def _differ(got: Tensor, wanted: Tensor, what: str, other: str, first: int = 0) 
         return f"{what} cover {len(got)} rows, and {other} has {len(wanted)}"
     if not got.numel():
         return None
-    bits = torch.int16 if got.dtype == torch.float16 else torch.int32
-    wrong = ((got.view(bits) != wanted.view(bits)) | ~got.isfinite()).any(1).nonzero()
+    wrong = (differing_bits(got, wanted) | ~got.isfinite()).any(1).nonzero()
     if not len(wrong):
         return None
     row = int(wrong[0])

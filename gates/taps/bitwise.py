@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tapgate.gates.bits import differing_bits
 from tapgate.gates.taps.scenarios import StepWriter, tile_crossing_rows
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.engine.engine import Engine
@@ -229,8 +230,7 @@ def _difference(tap: str, expected: Tensor, found: Tensor | None, how: str) -> F
         return Failure(f"{tap} is missing or has another shape {how}", name)
     if not bool(expected.isfinite().all()):
         return Failure(f"{tap} is not finite", name)
-    bits = torch.int16 if expected.element_size() == 2 else torch.int32
-    differs = expected.contiguous().view(bits) != found.contiguous().view(bits)
+    differs = differing_bits(expected, found)
     if not bool(differs.any()):
         return None
     row = None if stem_of(name) in (*INCOMING, *OUTGOING) else int(differs.nonzero()[0, 0])

@@ -1,5 +1,6 @@
 """What the taps gate runs for a request: its scenarios, an engine that can take them, and their judge."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from tapgate.refsets.source import TapSource
 from tapgate.refsets.store.reader import open_set
 
 LONG_CONTEXT = 32768
+PROGRESS_EVERY = 8  # layers
 
 EXPLAINED = "reference_is_explained"
 EXACT = "engine_is_exact"
@@ -88,10 +90,10 @@ def job_for(spec: Spec, scenario: Scenario, taps: TapSource) -> Run | VersusRefe
 def judge_for(request: Request) -> Judge:
     """The oracle runs on the GPU unless the memory budget is too small for it."""
     fits = request.gpu_memory is None or request.gpu_memory >= Judge.GPU_BYTES
-    titles = {f"judging layer {layer}" for layer in range(8, request.model.spec.layers, 8)}
+    lines = itertools.count(1)
 
     def progress(line: str) -> None:
-        if line in titles:
+        if next(lines) % PROGRESS_EVERY == 0:
             request.progress(f"taps: {line}")
 
     return Judge(request.model, request.device.name if fits else "cpu", progress)
