@@ -92,7 +92,7 @@ def _too_little_memory(name: str, refusal: BadInput) -> Clause:
     """A floor's remedies are left out, because the gate chose this run's flags."""
     cause = str(refusal)
     if isinstance(refusal, UnderFloor):
-        cause = f"the run needs {format_size(refusal.floor)} of {refusal.side} memory"
+        cause = f"the run's {refusal.side} floor is {format_size(refusal.floor)}"
     return Clause.not_run(name, f"this machine has too little memory: {cause}", needs_card=True)
 
 
