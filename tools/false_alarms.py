@@ -41,7 +41,13 @@ def clauses_by_prompt(model: ModelFile, device: str, count: int, seed: int) -> l
 
 
 def planned(
-    given: ModelFile, fixtures: bool, engines: Sequence[str], seeds: range, max_rows: int, setup: Setup, folder: Path
+    given: ModelFile,
+    fixtures: bool,
+    engines: Sequence[str],
+    seeds: range,
+    rows: tuple[int, int],
+    setup: Setup,
+    folder: Path,
 ) -> Iterator[Job]:
     """Each engine at each seed. The seed picks the model, which is written to `folder` when it is first needed."""
     names = [None, None, *FIXTURES] if fixtures else [None]
@@ -50,7 +56,7 @@ def planned(
         name = names[seed % len(names)]
         model = fixture(folder, name) if name else given
         converted = checkpoint(folder, model) if engine in READ_CHECKPOINTS and not model.is_checkpoint else None
-        yield Job(engine, seed, max_rows, model.path, model.draft_path, converted, setup)
+        yield Job(engine, seed, rows, model.path, model.draft_path, converted, setup)
 
 
 def run_all(jobs: Iterable[Job], processes: int, log: Path | None) -> list[RunRecord]:
@@ -74,6 +80,7 @@ def run_all(jobs: Iterable[Job], processes: int, log: Path | None) -> list[RunRe
 @click.option(
     "--engine", "engines", type=click.Choice([OURS, *ENGINES]), multiple=True, default=[OURS], help="Repeatable."
 )
+@click.option("--min-rows", type=_COUNT, default=1, show_default=True, help="Length of the shortest prompt.")
 @click.option("--max-rows", type=_COUNT, default=MAX_ROWS, show_default=True, help="Length of the longest prompt.")
 @click.option("--fixtures", is_flag=True, help="Run three seeds in five on generated models with loud channels.")
 @click.option("--llama", type=options.PATH, metavar="DIR", help="A build of llama.cpp, as for `tapgate dump`.")
@@ -86,6 +93,7 @@ def command(
     count: int,
     seed: int,
     engines: Sequence[str],
+    min_rows: int,
     max_rows: int,
     fixtures: bool,
     llama: Path | None,
@@ -94,9 +102,11 @@ def command(
     log: Path | None,
 ) -> None:
     """Judge seeded runs of right engines, and count those that fail. The default is tapgate's own engine."""
+    if min_rows > max_rows:
+        raise click.UsageError(f"--min-rows {min_rows} is above --max-rows {max_rows}")
     start, seeds = time.monotonic(), range(seed, seed + count)
     with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
-        jobs = planned(model, fixtures, engines, seeds, max_rows, Setup(device, llama), Path(folder))
+        jobs = planned(model, fixtures, engines, seeds, (min_rows, max_rows), Setup(device, llama), Path(folder))
         in_time = itertools.takewhile(lambda _: seconds is None or time.monotonic() - start < seconds, jobs)
         records = run_all(in_time, processes, log)
     click.echo("\n".join(tally.summary(records)))

@@ -1,6 +1,7 @@
 """A quick sample of the false-alarm count, and the tool's own bookkeeping."""
 
 import itertools
+import random
 import re
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 from oracle_support import embedded
 
+from tapgate.gates.compare import compare
 from tapgate.gates.oracle.forward import forward
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
@@ -27,6 +29,7 @@ def test_the_cases_cover_every_text_and_level_and_all_lengths():
     cases = [Case.drawn(embedded(), seed, 2000) for seed in range(200)]
     assert {(case.text, case.level) for case in cases} == {(text, level) for text in TEXTS for level in LEVELS}
     assert {1, 2000} <= {len(case.prompt) for case in cases}
+    assert all(128 <= len(Case.drawn(embedded(), seed, 400, min_rows=128).prompt) <= 400 for seed in range(50))
 
 
 @pytest.mark.parametrize(
@@ -45,6 +48,15 @@ def test_right_engines_raise_no_alarm(engine, needs, first, runs):
     assert result.exit_code == 0, result.output
     assert all(f"{name}.gguf" in result.output for name in FIXTURES)
     assert f"0 of {runs} prompts raised an alarm" in result.output and "closest row band: 0." in result.output
+
+
+def test_quiet_channels_that_ggml_rounds_to_zero_are_not_a_missing_gain(tmp_path):
+    pytest.importorskip("llama_cpp")
+    model, rng = write_fixture(tmp_path, "outliers"), random.Random(1)
+    case = Case(129, "random tokens", tuple(rng.randrange(1024) for _ in range(128)), None, "some taps", False)
+    taps, _ = engines.llama_cpp(model, case, engines.Setup())
+    result = compare(case.seen(taps, model.spec), model, blind_spots=False)
+    assert not result.findings and result.data["margins"]["known fault"]["share"] < 0.7
 
 
 def test_a_checkpoint_that_is_made_of_a_gguf_file_holds_the_same_model(tmp_path):

@@ -33,9 +33,9 @@ class Case:
     bare_prompt: bool  # the prompt's steps give only their tokens
 
     @staticmethod
-    def drawn(model: ModelFile, seed: int, max_rows: int) -> "Case":
+    def drawn(model: ModelFile, seed: int, max_rows: int, min_rows: int = 1) -> "Case":
         rng = random.Random(seed)
-        rows = _rows(seed % LONG_EVERY == LONG_EVERY - 1, max_rows, rng)
+        rows = _rows(seed % LONG_EVERY == LONG_EVERY - 1 or min_rows >= SHORT_ROWS, min_rows, max_rows, rng)
         text, chunk = TEXTS[seed % len(TEXTS)], rng.choice(PROMPT_CHUNKS)
         chunk = chunk if chunk and rows <= MOST_STEPS * chunk else None
         return Case(seed, text, _prompt(model, text, rows, rng), chunk, rng.choice(list(LEVELS)), rng.random() < 0.25)
@@ -51,12 +51,12 @@ class Case:
         return seen
 
 
-def _rows(long: bool, max_rows: int, rng: random.Random) -> int:
+def _rows(long: bool, min_rows: int, max_rows: int, rng: random.Random) -> int:
     """Log-uniform. Most prompts are short, as they are cheap and leave the least to average over."""
     short = min(SHORT_ROWS, max_rows)
     if long and rng.random() < LONGEST_SHARE:
         return max_rows
-    least, most = (short, max_rows) if long else (1, short)
+    least, most = (max(short, min_rows), max_rows) if long else (min_rows, short)
     return round(least * math.pow(most / least, rng.random()))
 
 

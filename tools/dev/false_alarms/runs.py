@@ -19,7 +19,7 @@ class Job:
 
     engine: str
     seed: int
-    max_rows: int
+    rows: tuple[int, int]  # the least and the most in its prompt
     model: Path
     draft: Path | None = None
     checkpoint: Path | None = None  # to run in place of the model, which still gives the prompt its tokens
@@ -42,7 +42,7 @@ _opened = cache(open_model)
 
 def run(job: Job) -> RunRecord:
     model = _opened(job.model, job.draft)
-    case = Case.drawn(model, job.seed, job.max_rows)
+    case = Case.drawn(model, job.seed, min_rows=job.rows[0], max_rows=job.rows[1])
     about = f"{job.model.name}, {len(case.prompt)} rows of {case.text}"
     if job.checkpoint:
         model = _opened(job.checkpoint)
