@@ -84,6 +84,10 @@ POOLED_MARGIN = 2.0
 # rounded constants and truncating tensor cores leave one; MLX in bf16 reaches 1e-3.
 FIXED_GAIN = 1.3e-3
 
+# PIN(2026-12-29): after an untapped norm whose output lies in one channel, that allowance is this many roundoffs: the
+# channel's gain is rounded, and SwiGLU squares it. It falls as the root of the number of loud channels.
+FIXED_LOUD_GAIN_UNITS = 1.5
+
 # PIN(2026-12-25): that allowance is at least this many deviations, for ops as coarse as a 4-bit cache.
 FIXED_LEAST_SIGMAS = 0.05
 

@@ -115,16 +115,19 @@ def _blocks(chosen: Estimate, expected: Sequence[Estimate]) -> tuple[Tensor, Ten
     return margin, band, best, ((margin > 0) & (margin <= band)).double()
 
 
-def _in_order_of(oracle: Tensor, tap: Estimate) -> Estimate:
-    """An engine lists a row's experts [R, K, ...] in any order. Give each of the oracle's the nearest that is left."""
-    rows = torch.arange(len(oracle), device=oracle.device)[:, None]
-    expected, found = (x.reshape(*oracle.shape[:2], -1) for x in (oracle, tap.value))
-    distances = torch.cdist(expected, found).nan_to_num()
-    order = []
-    for place in range(oracle.shape[1]):
-        order.append(distances[:, place].argmin(1, keepdim=True))
-        distances[rows, :, order[-1]] = math.inf
-    return tap[rows, torch.cat(order, 1)]
+def _in_order_of(oracle: Estimate, tap: Estimate) -> Estimate:
+    """An engine lists a row's experts [R, K, ...] in any order. Give each of the oracle's the nearest that is left.
+
+    Distances are in deviations. Otherwise the noise of a loud channel could decide the order.
+    """
+    count, used = oracle.value.shape[:2]
+    expected, found = (side.map(lambda x: x.reshape(count, used, -1)) for side in (oracle, tap))
+    order = torch.empty(count, 0, dtype=torch.long, device=oracle.value.device)
+    for place in range(used):
+        wanted = expected[:, place, None]
+        distances = ((found.value - wanted.value).square() / (found.variance + wanted.variance)).nansum(-1).nan_to_num()
+        order = torch.cat([order, distances.scatter(1, order, math.inf).argmin(1, keepdim=True)], 1)
+    return tap[torch.arange(count, device=order.device)[:, None], order]
 
 
 class OracleCheck(Check):
@@ -153,7 +156,7 @@ class OracleCheck(Check):
             return margin, band, torch.ones_like(band), ((margin > 0) & (margin <= band)).double()
         oracle, unordered = concat(expected[0]), any(self.plan.unordered(node.name, chunk) for chunk in rows)
         if unordered:
-            tap = _in_order_of(oracle.value, tap)
+            tap = _in_order_of(oracle, tap)
         difference = Estimate(tap.value - oracle.value, tap.variance + oracle.variance)
         error, band, norm = _rows(difference.value, difference.variance, oracle.value)
         if unordered:

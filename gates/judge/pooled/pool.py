@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tapgate.gates import pins
+from tapgate.gates.judge.diagnose.signatures.fault import Fault
 from tapgate.gates.judge.pooled.statistics import (
     NARROW,
     PART,
@@ -139,7 +140,7 @@ class Sums:
         summed = [np.bincount(cells, x.ravel(), size).reshape(-1, count) for x in (products, squares, squares > 0)]
         fitted = fit(summed[0], summed[1], summed[2].sum(0) * self.head_width, self.terms.quantile)
         grown = min(1, self.places[1].max() / pins.FIXED_HALF_SUM_POSITIONS)
-        return fitted._replace(least=self.terms.sums_in_f16 * grown * pins.FIXED_MOST_SIGMAS)
+        return fitted._replace(least=self.terms.sums_in_f16 * grown * pins.FIXED_MOST_SIGMAS, gain=self.terms.gain)
 
     def fit_whole(self, products: int, squares: int) -> Fit:
         """Rounded weights give each channel a fixed error, so the scatter between channels counts too."""
@@ -287,11 +288,13 @@ class Projection:
         fitted = self._sums.fit_whole(0, 1)
         return self._sums.worst("share", fitted, allowance.limit(fitted), _whole, op)
 
-    def known_fault(self, fault: str, unit: float) -> Measure:
+    def known_fault(self, fault: Fault, unit: float) -> Measure:
         """The fit is 0 without the fault and 1 with it. `unit` is the tap's deviation, relative to itself."""
         fitted = self._sums.fit_whole(0, 1)
         limit = np.maximum(WHOLE.linear_limit(fitted, np.array(unit)), pins.KNOWN_FAULT_SHARE)
-        return self._sums.worst("known fault", fitted, limit, _whole, fault)
+        if fault.silences:  # then all of a right engine's rounding error may lie along it
+            limit = np.maximum(limit, pins.POOLED_MARGIN * fitted.deviation)
+        return self._sums.worst("known fault", fitted, limit, _whole, fault.id)
 
 
 class ExpertShares:

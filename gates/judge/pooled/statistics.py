@@ -29,6 +29,7 @@ class Terms(NamedTuple):
 
     quantile: float  # from `significance`
     sums_in_f16: bool = False  # it is computed through an attention that may
+    gain: float = 0.0  # the fixed gain error that its inputs may have
 
 
 class Fit(NamedTuple):
@@ -40,6 +41,7 @@ class Fit(NamedTuple):
     explained: np.ndarray  # the squared error, in variances, that the fit accounts for
     clusters: np.ndarray  # the effective number: a few heavy ones count as few
     least: float = 0.0  # deviations of fixed error that these rows may have, whatever the allowance
+    gain: float = 0.0  # the same, as a share of the direction
 
 
 def fit(products: np.ndarray, squares: np.ndarray, elements: np.ndarray | float, quantile: float) -> Fit:
@@ -69,15 +71,16 @@ class Allowance:
 
     def limit(self, fitted: Fit) -> np.ndarray:
         """A fit must pass the fixed error significantly, and by a factor. Noise in d adds a deviation squared."""
-        deviation = fitted.deviation
-        fixed = np.clip(self.relative, max(self.least, fitted.least) * deviation, self.most * deviation)
+        deviation, relative = fitted.deviation, max(self.relative, fitted.gain)
+        fixed = np.clip(relative, max(self.least, fitted.least) * deviation, self.most * deviation)
         fixed = fixed + np.square(deviation)
         return np.maximum(pins.POOLED_MARGIN * fixed, fixed + fitted.noise)
 
     def linear_limit(self, fitted: Fit, unit: np.ndarray) -> np.ndarray:
         """For a direction that owes nothing to the inputs' noise. `unit` is the tap's deviation, relative to itself."""
+        relative = max(self.relative, fitted.gain)
         with np.errstate(all="ignore"):
-            fixed = np.clip(self.relative / unit, max(self.least, fitted.least), self.most) * fitted.deviation
+            fixed = np.clip(relative / unit, max(self.least, fitted.least), self.most) * fitted.deviation
         return np.maximum(pins.POOLED_MARGIN * fixed, fixed + fitted.noise)
 
 

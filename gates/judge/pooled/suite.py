@@ -13,6 +13,7 @@ from tapgate.gates.judge.dependencies import OraclePlan
 from tapgate.gates.judge.diagnose.signatures.fault import Fault
 from tapgate.gates.judge.pooled.pool import ExpertShares, Pattern, Pool, Projection, Residual, places
 from tapgate.gates.judge.pooled.probes import FaultProbe, Probes, is_decode
+from tapgate.gates.judge.pooled.rounded_gains import RoundedGains
 from tapgate.gates.judge.pooled.statistics import NARROW, WHOLE, Allowance, Measure, Terms, significance
 from tapgate.gates.judge.runs import Run
 from tapgate.gates.oracle.error.estimate import Estimate
@@ -58,6 +59,7 @@ class PooledTests:
         self.forms_shown: set[Fault] = set()  # the forms of known faults that would have failed
         self.gains_shown: dict[str, float] = {}  # for an untapped node, the smallest gain error that would have failed
         self.term_sizes: dict[str, Tensor] = {}  # each untapped term of a sum, relative to that sum
+        self._gains = RoundedGains(run, plan)
         self._pools: dict[tuple[str, Path], Pool] = {}
         self._shares: dict[tuple[str, Path, str], Projection] = {}
         self._experts: dict[tuple[str, Path, str], ExpertShares] = {}
@@ -73,6 +75,7 @@ class PooledTests:
 
     def observe(self, node: Node, results: Mapping[RowChunk, Estimate]) -> None:
         """Take the oracle's values, tapped or not."""
+        self._gains.observe(node, results)
         if node.name in self._summands:
             self._latest[node.name] = results
         for name in node.inputs if node.kind is OpKind.SUM and results else ():
@@ -114,7 +117,7 @@ class PooledTests:
             held.clear()
 
     def _terms_of(self, node: Node) -> Terms:
-        return Terms(self._quantile, node.name in self._summed_in_f16)
+        return Terms(self._quantile, node.name in self._summed_in_f16, self._gains.reaching(node))
 
     def _path(self, chunk: RowChunk) -> Path:
         return self._run.precision_of(chunk).activations, is_decode(chunk)
@@ -185,9 +188,7 @@ class PooledTests:
             return
         found, measures = self.taps[node.name], []
         if not (probe.fault.rounds or (probe.fault.selects and node.name in self._may_tie)):
-            measures = [
-                own.known_fault(probe.fault.id, found.patterns[path].deviation) for path, own in projections.items()
-            ]
+            measures = [own.known_fault(probe.fault, found.patterns[at].deviation) for at, own in projections.items()]
         found.measures += measures
         if band_reach < 1 or any(measure.reach < 1 for measure in measures):
             self.forms_shown.add(probe.fault)

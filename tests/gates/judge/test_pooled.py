@@ -7,8 +7,11 @@ from emulated_engine import ALL, BF16, GGML, LAYERS, MODULES, compared, only_fin
 from oracle_support import embedded, step
 
 from tapgate.gates import pins
+from tapgate.gates.judge.checks import _in_order_of
 from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.gates.judge.pooled.statistics import WHOLE, fit, significance
+from tapgate.gates.oracle.arithmetic.rounded import Casts, Rounding
+from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.report.html.heat import heat_maps
 from tapgate.tools.fixture import tiny_model
 
@@ -95,6 +98,37 @@ def test_a_known_fault_is_found_along_its_own_direction():
     taps = run_engine(BF16, [*names, "mtp_hnorm-4"], steps=steps, graph=fault.inject(embedded())[0])
     finding = only_finding(taps)
     assert (finding.tap, finding.test, finding.matches) == ("mtp_hnorm-4", "known fault", (fault.title,))
+
+
+def test_a_loud_channels_rounded_gain_is_allowed_only_after_an_untapped_norm(tmp_path):
+    model = tiny_model(tmp_path / "m.gguf", realistic=True, vocab=1024)
+    steps = [step("trunk", 0, range(128))]
+
+    def loud_times(factor):
+        def edit(x):
+            loud = x.square().mean(0).topk(2).indices
+            return x.index_copy(1, loud, x[:, loud] * factor)
+
+        return {"attn_norm-0": edit}
+
+    def passes(names, edits):
+        exact_gains = Rounding(BF16, casts=Casts(weights=False))
+        taps = run_engine(BF16, names, edits, model=model, steps=steps, rounding=exact_gains)
+        return compared(taps, model).passed
+
+    spanned = ["model.input_embed", "linear_attn_qkv_mixed-0"]
+    assert passes(spanned, loud_times(1 + 2**-8))
+    assert not passes(spanned, loud_times(1.02))
+    assert not passes([*spanned, "attn_norm-0"], {"linear_attn_qkv_mixed-0": times(1.005)})
+
+
+def test_noise_in_a_loud_channel_does_not_decide_the_order_of_experts():
+    quiet = torch.tensor([[0.01, -0.01], [-0.01, 0.01]], dtype=torch.float64)
+    oracle = torch.cat([torch.tensor([[10.2], [10.4]]), quiet], 1)[None]
+    tap = torch.cat([torch.tensor([[10.4], [10.2]]), quiet], 1)[None]
+    variance = torch.tensor([0.04, 1e-8, 1e-8]).expand_as(oracle)
+    for given in (tap, tap.flip(1)):
+        assert _in_order_of(Estimate(oracle, variance), Estimate.exact(given)).value.equal(tap)
 
 
 def test_rows_of_one_token_count_once():

@@ -62,8 +62,8 @@ FAULTS = tuple(
             ("mtp_concat",),
             instead(lambda right, c, embedded, hidden: right(c, hidden, embedded)),
         ),
-        Fault(_NO_GAIN, ("mtp_enorm", "mtp_hnorm"), gains_plus(-1)),
-        Fault(_NO_GAIN, NORMS, gains_plus(-1)),
+        Fault(_NO_GAIN, ("mtp_enorm", "mtp_hnorm"), gains_plus(-1), silences=True),
+        Fault(_NO_GAIN, NORMS, gains_plus(-1), silences=True),
         Fault(
             "rope_scaling_in_the_trunk_only",
             ROPES,

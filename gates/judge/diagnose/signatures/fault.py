@@ -34,6 +34,7 @@ class Fault:
     applies: Callable[[RowChunk], bool] = lambda chunk: True  # false where it is sure to change nothing
     shows_at: str | None = None  # the op to name if it fails too, though an earlier one fails first
     rounds: bool = False  # it only rounds, as a right engine of a coarser precision also does
+    silences: bool = False  # it zeroes quiet channels, as quantizing them beside a loud one also does
     selects: bool = False  # it changes which keys are attended to, as a right engine on a tie also does
 
     @property
