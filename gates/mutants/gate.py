@@ -39,9 +39,14 @@ def run(request: Request) -> GateResult:
         processes, initializer=select_device, initargs=(request.device.name,), env=ONE_THREAD, timeout=IDLE_SECONDS
     )
     warnings.filterwarnings("ignore", "A worker stopped")  # the pool replaces a process that has grown, and says so
+
+    def answers(jobs: list[Job]) -> Iterable[Answer]:
+        """Not `pool.map`, which cancels its jobs on an error. The pool then fails to kill its processes, and hangs."""
+        futures = [pool.submit(_run_from_catalogue, request.device, request.awkward, job) for job in jobs]
+        return (future.result() for future in futures)
+
     try:
-        job = partial(_run_from_catalogue, request.device, request.awkward)
-        return _gather(request, MUTANTS, partial(pool.map, job))
+        return _gather(request, MUTANTS, answers)
     finally:
         pool.shutdown(kill_workers=True)
 

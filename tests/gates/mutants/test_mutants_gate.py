@@ -1,16 +1,19 @@
 """The mutants gate's own rules. `tapgate gate mutants` runs every mutant; these tests run a few."""
 
 import contextlib
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import triton.language as tl
 
+from tapgate.gates.mutants import gate
 from tapgate.gates.mutants.catalogue import AT_TAPS, MUTANTS
 from tapgate.gates.mutants.gate import try_mutants
 from tapgate.gates.mutants.gate_parts import TRUNK
@@ -26,6 +29,7 @@ from tapgate.gates.verdict import Clause, Failure
 from tapgate.kernels.formats.registry import FORMATS
 from tapgate.model.arch.qwen35 import draft_shapes, layer_shapes
 from tapgate.model.device import INTERPRETER
+from tapgate.model.errors import BadInput
 
 BY_NAME = {mutant.name: mutant for mutant in MUTANTS}
 
@@ -79,6 +83,23 @@ def test_only_a_failure_in_the_expected_place_is_a_catch(mutant, status):
 def test_a_catch_does_not_count_if_the_clean_engine_fails_too():
     result = try_mutants(Request(embedded(), INTERPRETER), [scripted(lambda: (AT_Z, AT_Z), clean=(AT_Z, None))])
     assert result.first_failure.message.startswith("with no fault injected")
+
+
+def test_an_error_in_one_process_ends_the_others(monkeypatch):
+    def refuse(device, awkward, job):
+        if job[0]:
+            time.sleep(120)
+        raise BadInput("the set is gone")
+
+    monkeypatch.setattr(gate, "_run_from_catalogue", refuse)
+    monkeypatch.setattr(gate.joblib, "cpu_count", lambda: 2)
+    before = set(multiprocessing.active_children())
+    with pytest.raises(BadInput, match="the set is gone"):
+        gate.run(Request(embedded(), INTERPRETER))
+    left = set(multiprocessing.active_children()) - before
+    for process in left:
+        process.terminate()
+    assert not left
 
 
 def test_every_op_of_the_engine_has_a_mutant_at_its_tap():
