@@ -37,10 +37,10 @@ def test_repacking_stays_within_what_the_loader_allows(type, device):
     assert raw.nbytes < peak.requested <= REPACK_GROWTH * raw.nbytes
 
 
-@pytest.mark.parametrize("blocks", [1, 3])
+@pytest.mark.parametrize("blocks", [1, 5])
 @pytest.mark.parametrize("type", FORMATS)
 def test_embedding_equals_the_gguf_package(type, blocks, device):
-    """An odd count of blocks is the worst case for the planes' alignment."""
+    """An odd count of blocks is the worst case for the planes' alignment. Five K-quant blocks take two programs."""
     rows, columns = 256, blocks * LAYOUTS[type].block
     raw = random_bytes(type, rows, columns)
     out = torch.full((rows, columns), torch.nan, device=device.name)
