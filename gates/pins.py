@@ -34,7 +34,7 @@ SERVER_ROUTING_FLOOR = 0.25
 # above it. Looser: smaller.
 SERVER_SHARES_ABOVE = {"median": 0.5, "tail": 0.1, "far tail": 0.02, "largest": 0.0}
 
-# PIN(2026-12-29): a near-tie's margin is the difference of two logprobs' errors, so its floor is that many bands.
+# PIN(2026-12-29): a near-tie's margin is the difference of two logprobs' errors, so its floor is this many bands.
 SERVER_MARGIN_BANDS = 2
 
 # PIN(2026-12-25): one row alone fails a server if it is this many nats off.
