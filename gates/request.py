@@ -31,3 +31,4 @@ class Request:
     progress: Callable[[str], None] = _silent
     server: ServerTarget | None = None
     awkward: Path | None = None  # a generated model with awkward sizes, for taps, schedule and mutants
+    expert_cache: bool = False

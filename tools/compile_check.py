@@ -69,9 +69,10 @@ def full_width_model(path: Path, kind: str | None) -> ModelFile:
     return open_model(path)
 
 
-def launch_everything(model: ModelFile) -> None:
+def launch_everything(model: ModelFile, cached: bool) -> None:
     """A prefill and a drafted pass, sampled with no top-k. Nothing runs, so the results are not there to be read."""
-    engine = Engine(model, EngineConfig(ctx=256, depth=2), INTERPRETER)
+    setup = EngineConfig(ctx=256, depth=2, n_cpu_moe=int(cached), cached_experts=cached * model.spec.experts)
+    engine = Engine(model, setup, INTERPRETER)
     engine.buffers["sampling.kept"].fill_(1)
     decoder = Decoder(engine)
     decoder.start(0, [1, 2, 3], Sampling(temperature=1.0, top_k=0))
@@ -99,7 +100,7 @@ def shared_memory(capability: int, kind: str | None = None) -> list[tuple[str, i
     with tempfile.TemporaryDirectory() as folder:
         model = full_width_model(Path(folder) / "model.gguf", kind)
         with compiling(capability) as kernels, _one_shape_of_each_reader() if kind else nullcontext():
-            launch_everything(model)
+            launch_everything(model, cached=not kind)
     return [(call.name, kernel.metadata.shared) for call, kernel in kernels]
 
 

@@ -12,6 +12,7 @@ from tapgate.model.engine.config import MAX_DEPTH, EngineConfig
 from tapgate.model.file import ModelFile
 from tapgate.model.memory import placement
 from tapgate.model.memory.placement import ROUNDING_BYTES, MemoryBudget, UnderFloor, describe
+from tapgate.model.memory.plan import expert_blocks
 from tapgate.model.memory.units import exact_size, format_size
 
 Side = Literal["GPU", "host"]
@@ -59,7 +60,7 @@ def host_interval(model: ModelFile, setup: EngineConfig) -> Interval:
     One slot gets the same, or less if that is what makes it offload: a small model's slot outweighs all its experts.
     """
     one, two = replace(setup, slots=1), replace(setup, slots=2)
-    all_but_one = placement.expert_blocks(model, setup) - 1
+    all_but_one = expert_blocks(model, setup) - 1
     for_two = max(placement.gpu_floor(model, one, all_but_one), placement.gpu_floor(model, two))
     for_one = min(for_two, placement.gpu_floor(model, one, min(all_but_one, 1)))
     low, high = placement.host_floor(model, one, for_one), placement.host_floor(model, two, for_two)

@@ -5,11 +5,13 @@ from typing import Any
 
 from tapgate.gates.placement import floors, memory
 from tapgate.gates.placement.floors import Interval, Side
-from tapgate.gates.placement.runs import RunCache
+from tapgate.gates.placement.runs import RunCache, too_little_memory
 from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause, GateResult
 from tapgate.model.engine.config import EngineConfig
+from tapgate.model.errors import BadInput
 from tapgate.model.memory import placement
+from tapgate.model.memory.plan import expert_blocks
 
 ON_THE_CPU = (
     "on the CPU the GPU's share is the peak of torch's CPU allocator, less the allocation for offloaded experts"
@@ -18,7 +20,10 @@ ON_THE_CPU = (
 
 def run(request: Request) -> GateResult:
     runs = RunCache(request)
-    clauses = [*gpu_floor_clauses(runs), *host_floor_clauses(runs), *plan_clauses(runs)]
+    clauses = [*gpu_floor_clauses(runs), *host_floor_clauses(runs)]
+    if request.expert_cache:
+        clauses.append(expert_cache_clause(runs))
+    clauses += plan_clauses(runs)
     ran = {clause.name for clause in clauses if clause.verdict != "not_run"}
     sides: tuple[Side, ...] = ("GPU", "host") if request.model.spec.experts else ("GPU",)
     items = [item for first in list(runs.done.values())[:1] for item in memory.items(first)]
@@ -37,6 +42,19 @@ def host_floor_clauses(runs: RunCache) -> list[Clause]:
     if not runs.request.model.spec.experts:
         return [Clause.not_run("host_band_is_not_empty", "a dense model has no experts to offload")]
     return _floor_clauses(runs, "host")
+
+
+def expert_cache_clause(runs: RunCache) -> Clause:
+    name = memory.CACHE_KEEPS_BITS
+    if expert_blocks(runs.request.model, runs.setup) < 2:
+        return Clause.not_run(name, "nothing is evicted unless two blocks have routed experts")
+    try:
+        cached = runs.with_least_cache()
+    except BadInput as refusal:
+        return too_little_memory(name, refusal)
+    if cached is None:
+        return floors.judged(name, 1, "stopped", list(runs.out_of_memory.values())[-1:])
+    return memory.expert_cache_keeps_bits(cached, base=next(iter(runs.done.values())))
 
 
 def plan_clauses(runs: RunCache) -> list[Clause]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tapgate.gates.request import Request
 from tapgate.model.device import Device
+from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.generate.speculative import DRAFTED, PLAIN, Decoder
 from tapgate.model.memory.available import memory_cap
@@ -121,6 +122,7 @@ def _items(engine: Engine) -> Counter[tuple[str, bool]]:
             count("rollback", (state[:, 1:], conv[:, window:]))
         else:
             count("kv_cache", (caches.keys[layer], caches.values[layer]))
+    count("expert_cache", caches.experts)
     count("weights", (engine.ends, engine.blocks))
     count("draft", (engine.draft, [tensor for name, tensor in engine.buffers.items() if name.startswith("draft.")]))
     return found
@@ -135,10 +137,11 @@ class MeasuredRun:
     peak: Peak  # of the GPU's share
     held: Holdings
     outputs: list[bytes]  # slot 0's logits after each pass, of the trunk and of the draft
+    cache_counts: tuple[int, ...] = ()  # the expert cache's hits, misses and evictions
 
     @property
     def title(self) -> str:
-        return f"{describe(self.placed.setup)} --n-cpu-moe {self.placed.setup.n_cpu_moe}"
+        return _title(self.placed.setup)
 
     def padding(self, item: str = "scratch") -> int:
         """Of an item's tensors; a cache has two in each block. Scratch, the remainder, may hold it all."""
@@ -148,18 +151,23 @@ class MeasuredRun:
         return ALIGNMENT * max(sum(buffer.item == item for buffer in buffers), caches)
 
 
+def _title(setup: EngineConfig) -> str:
+    return f"{describe(setup)} --n-cpu-moe {setup.n_cpu_moe}" + " --expert-cache" * bool(setup.cached_experts)
+
+
 def measured_run(request: Request, placed: Placement) -> MeasuredRun:
     """On a GPU the process is held to what the plan says that it needs, which is at most the budget."""
-    request.progress(f"placement: running {describe(placed.setup)} --n-cpu-moe {placed.setup.n_cpu_moe}")
+    request.progress(f"placement: running {_title(placed.setup)}")
     with (
         peak_within(gpu_need(placed.plan), request.device) as peak,
         closing(Engine(request.model, placed.setup, request.device)) as engine,
     ):
         outputs = _exercise(engine, request.seed)
         held = holdings(engine)
+        counts = tuple(engine.caches.experts.counts.tolist()) if engine.caches.experts else ()
     if not request.device.is_gpu:  # one allocator serves both shares
         peak = Peak(peak.requested - held.host, peak.reserved - held.host)
-    return MeasuredRun(placed, request.model.spec.layers + placed.setup.with_draft, peak, held, outputs)
+    return MeasuredRun(placed, request.model.spec.layers + placed.setup.with_draft, peak, held, outputs, counts)
 
 
 def _exercise(engine: Engine, seed: int) -> list[bytes]:
@@ -171,6 +179,8 @@ def _exercise(engine: Engine, seed: int) -> list[bytes]:
     for slot in reversed(range(setup.slots)):
         text = decoder.start(slot, prompt)
     outputs = [_first_row(engine, "logits")]
+    if engine.caches.experts:
+        _fill_cache(engine)
     for wanted in passes:
         if text.finish:
             break
@@ -178,6 +188,15 @@ def _exercise(engine: Engine, seed: int) -> list[bytes]:
         decoder.step(dict.fromkeys(range(setup.slots), kind))  # the slots hold one text, so they keep in step
         outputs += [_first_row(engine, name) for name in ["logits", *["draft.logits"] * (kind is DRAFTED)]]
     return outputs
+
+
+def _fill_cache(engine: Engine) -> None:
+    """With all of the first block's experts, twice. Whatever the routing, the run then has hits and evictions."""
+    routed = engine.blocks[0].experts
+    assert routed is not None
+    every = torch.arange(engine.spec.experts, dtype=torch.int32, device=engine.device.name)
+    for _ in range(2):
+        routed.fetched(every)
 
 
 def _first_row(engine: Engine, name: str) -> bytes:

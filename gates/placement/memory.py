@@ -10,6 +10,8 @@ from tapgate.model.memory.buffers import ITEMS
 from tapgate.model.memory.placement import GRAPH_BYTES
 from tapgate.model.memory.units import exact_size, format_size
 
+CACHE_KEEPS_BITS = "expert_cache_keeps_bits"
+
 
 @dataclass(frozen=True)
 class PlanItem:
@@ -86,7 +88,21 @@ def plan_matches_each_item(runs: Sequence[MeasuredRun]) -> Clause:
     return Clause.judged("plan_matches_each_item", len(found), detail, named or _worst(list(failures.values())))
 
 
+def expert_cache_keeps_bits(cached: MeasuredRun, base: MeasuredRun) -> Clause:
+    """The cache starts cold, and is too small for the run."""
+    entries, (hits, misses, evictions) = cached.placed.setup.cached_experts, cached.cache_counts
+    counts = f"{hits:,} hits, {misses:,} misses and {evictions:,} evictions in {entries:,} entries"
+    failure = None
+    if cached.outputs != base.outputs:
+        failure = Failure(f"the logits of {cached.title} differ from those of {base.title}; the cache had {counts}")
+    elif hits < entries or not evictions:
+        failure = Failure(f"the cache had {counts}, though the run reuses every entry and then needs others")
+    detail = f"{len(base.outputs)} rows of logits from a cold cache, with {counts}"
+    return Clause.judged(CACHE_KEEPS_BITS, len(base.outputs), detail, failure)
+
+
 def offload_keeps_bits(runs: Sequence[MeasuredRun]) -> Clause:
+    runs = [run for run in runs if not run.placed.setup.cached_experts]
     name, counts = "offload_keeps_bits", sorted({run.placed.setup.n_cpu_moe for run in runs})
     if len(counts) < 2:
         return Clause.not_run(name, "this machine ran fewer than two placements of the experts", needs_card=True)

@@ -32,6 +32,7 @@ class RunCache:
 
     def __init__(self, request: Request) -> None:
         self.request, self.setup = request, run_setup(request)
+        self.budget = replace(MemoryBudget.of(request), expert_cache=False)  # floors count no cache
         self.done: dict[EngineConfig, MeasuredRun] = {}
         self.out_of_memory: dict[EngineConfig, str] = {}
         try:
@@ -59,24 +60,27 @@ class RunCache:
         except UnderFloor as refusal:
             return judged(name, 1, "refused", [str(refusal)])
         try:
-            own = replace(MemoryBudget.of(request), n_cpu_moe=placed.setup.n_cpu_moe)
+            own = replace(self.budget, n_cpu_moe=placed.setup.n_cpu_moe)
             placement.place(request.model, placed.setup, own, request.device)
         except BadInput as refusal:
-            return _too_little_memory(name, refusal)
+            return too_little_memory(name, refusal)
         try:
             run = self._run(placed)
         except CannotPin as refusal:
-            return _too_little_memory(name, refusal)
+            return too_little_memory(name, refusal)
         detail = f"{format_size(size)}, with --n-cpu-moe {placed.setup.n_cpu_moe}"
         if interval.side == "host":
             detail += f" at a GPU budget of {format_size(interval.gpu_budgets[1])}"
         return judged(name, 1, detail, _outside(run, budget) if run else [self.out_of_memory[placed.setup]])
 
+    def with_least_cache(self) -> MeasuredRun | None:
+        """One slot, with a cache of one block's experts for two blocks or more. None if it outgrew its plan."""
+        model = self.request.model
+        setup = replace(self.setup, n_cpu_moe=2, cached_experts=model.spec.experts)
+        return self._run(placement.place(model, setup, replace(self.budget, n_cpu_moe=None), self.request.device))
+
     def _own_placement(self, slots: int) -> Placement:
-        request = self.request
-        return placement.place(
-            request.model, replace(self.setup, slots=slots), MemoryBudget.of(request), request.device
-        )
+        return placement.place(self.request.model, replace(self.setup, slots=slots), self.budget, self.request.device)
 
     def _run(self, placed: Placement) -> MeasuredRun | None:
         """None if it outgrew its plan."""
@@ -88,7 +92,7 @@ class RunCache:
         return self.done.get(placed.setup)
 
 
-def _too_little_memory(name: str, refusal: BadInput) -> Clause:
+def too_little_memory(name: str, refusal: BadInput) -> Clause:
     """A floor's remedies are left out, because the gate chose this run's flags."""
     cause = str(refusal)
     if isinstance(refusal, UnderFloor):

@@ -18,6 +18,8 @@ class Packed:
     type: str
     columns: int
     codebook: Tensor | None = None
+    pool: Tensor | None = None  # int32 [entries, words]: an expert cache, which kernels then read in place of `words`
+    entry_of: Tensor | None = None  # int32 [experts]: each expert's entry in the pool
 
     @property
     def rows(self) -> int:
@@ -43,6 +45,15 @@ class Packed:
     def table(self) -> Tensor:
         """What a decoder gets as its codebook. One that has none never reads it."""
         return self.words if self.codebook is None else self.codebook
+
+    @property
+    def source(self) -> Tensor:
+        """Where kernels read experts."""
+        return self.words if self.pool is None else self.pool
+
+    def expert_words(self, experts: int) -> int:
+        """From the start of one expert in `source` to the next."""
+        return self.words.numel() // experts if self.pool is None else self.pool.shape[1]
 
     def slice(self, start: int, stop: int) -> "Packed":
         return replace(self, words=self.words[start:stop])

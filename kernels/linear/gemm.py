@@ -33,6 +33,7 @@ def matmul_kernel(
     out_stride: tl.tensor,
     pairs: tl.tensor,
     sizes: tl.tensor,
+    entry_of: tl.tensor,
     count: tl.tensor,
     DECODE: tl.constexpr,
     ROW_WORDS: tl.constexpr,
@@ -40,6 +41,7 @@ def matmul_kernel(
     OUTPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_SPAN: tl.constexpr,
+    EXPERT_WORDS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -57,7 +59,9 @@ def matmul_kernel(
         mine = tl.sum(before.to(tl.int32), axis=0)
         first = tl.sum(tl.where(before, size - tiles_of * ROWS, 0), axis=0) + tile * ROWS
         end = tl.sum(tl.where(expert <= mine, size, 0), axis=0)
-        words += mine.to(tl.int64) * (OUTPUTS * ROW_WORDS)
+        if entry_of is not None:
+            mine = tl.load(entry_of + tl.minimum(mine, EXPERTS - 1))
+        words += mine.to(tl.int64) * EXPERT_WORDS
     if first < end:
         place = first + tl.arange(0, ROWS)
         row = tl.minimum(place, end - 1)
@@ -88,10 +92,10 @@ def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None
     rows = tiles.EXPERT_ROWS if groups else tiles.MATMUL_ROWS // (1 if has_large_smem() else 2)
     row_tiles = cdiv(count, rows) + min(experts, count) - 1
     launch(
-        matmul_kernel, (cdiv(outputs, block), row_tiles), matrix.words, matrix.table, x.values, x.scales,
-        out, out.stride(0), groups and groups.pairs, groups and groups.sizes, count,
+        matmul_kernel, (cdiv(outputs, block), row_tiles), matrix.source, matrix.table, x.values, x.scales,
+        out, out.stride(0), groups and groups.pairs, groups and groups.sizes, matrix.entry_of, count,
         DECODE=matrix.decode, ROW_WORDS=matrix.row_words, UNITS=matrix.units, OUTPUTS=outputs,
-        EXPERTS=experts, EXPERT_SPAN=pow2(experts), PAIRS_PER_INPUT=count // len(x.values),
-        ROWS=rows, BLOCK=block, STEP=step, num_warps=WARPS, num_stages=STAGES,
+        EXPERTS=experts, EXPERT_SPAN=pow2(experts), EXPERT_WORDS=matrix.expert_words(experts),
+        PAIRS_PER_INPUT=count // len(x.values), ROWS=rows, BLOCK=block, STEP=step, num_warps=WARPS, num_stages=STAGES,
         moved=matrix.nbytes // experts * min(experts, count) + x.values.nbytes + 4 * out.numel(),
     )  # fmt: skip

@@ -20,6 +20,7 @@ REGISTERS = 128
 def experts_down_kernel(
     words: tl.tensor,
     table: tl.tensor,
+    entry_of: tl.tensor,
     shared_words: tl.tensor,
     shared_table: tl.tensor,
     operand: tl.tensor,
@@ -39,6 +40,7 @@ def experts_down_kernel(
     squares: tl.tensor,
     DECODE: tl.constexpr,
     ROW_WORDS: tl.constexpr,
+    EXPERT_WORDS: tl.constexpr,
     UNITS: tl.constexpr,
     SPAN: tl.constexpr,
     FETCH: tl.constexpr,
@@ -66,7 +68,10 @@ def experts_down_kernel(
 
     rank, place = tl.arange(0, USED_SPAN)[:, None], tl.arange(0, USED_SPAN * SPAN)
     pair = (row * USED + tl.minimum(place // SPAN, USED - 1))[None, :, None]
-    experts = words + tl.load(chosen + pair).to(tl.int64) * (WIDTH * ROW_WORDS)
+    mine = tl.load(chosen + pair)
+    if entry_of is not None:
+        mine = tl.load(entry_of + mine)
+    experts = words + mine.to(tl.int64) * EXPERT_WORDS
     unit = tl.minimum(place % SPAN, UNITS - 1)[None, :, None]
     x = unit_inputs((operand + pair * (32 * UNITS),), unit, UNITS)
     cell = tl.arange(0, SHARE * SHARED_SPAN)
@@ -125,11 +130,11 @@ def experts_down(
     warps = min(cdiv(pow2(r.used) * span, 32), 16)
     programs = persistent_programs(normed.shares, count, warps, REGISTERS)
     launch(
-        experts_down_kernel, (programs, count), down.words, down.table, shared_down.words, shared_down.table,
-        routed.operand, shared.operand, r.chosen, r.weights, r.shared_weight, r.scale,
+        experts_down_kernel, (programs, count), down.source, down.table, down.entry_of, shared_down.words,
+        shared_down.table, routed.operand, shared.operand, r.chosen, r.weights, r.shared_weight, r.scale,
         routed.down, shared.down, routed_sum, out, residual, stream, gain, normed.gained, normed.squares,
-        DECODE=down.decode, ROW_WORDS=down.row_words, UNITS=down.units, SPAN=span,
-        FETCH=down.words.device == out.device,
+        DECODE=down.decode, ROW_WORDS=down.row_words, EXPERT_WORDS=down.expert_words(r.experts),
+        UNITS=down.units, SPAN=span, FETCH=down.source.device == out.device,
         SHARED_DECODE=shared_down.decode, SHARED_ROW_WORDS=shared_down.row_words, SHARED_UNITS=shared_down.units,
         SHARED_SPAN=pow2(shared_down.units), USED=r.used, USED_SPAN=pow2(r.used),
         WIDTH=normed.width, SHARE=normed.share, **compile_options(warps, REGISTERS),

@@ -25,6 +25,7 @@ def experts_up_kernel(
     up_words: tl.tensor,
     up_table: tl.tensor,
     down_words: tl.tensor,
+    entry_of: tl.tensor,
     gained: tl.tensor,
     squares: tl.tensor,
     eps: tl.tensor,
@@ -49,6 +50,8 @@ def experts_up_kernel(
     GATE_ROW_WORDS: tl.constexpr,
     UP_DECODE: tl.constexpr,
     UP_ROW_WORDS: tl.constexpr,
+    GATE_WORDS: tl.constexpr,
+    UP_WORDS: tl.constexpr,
     DOWN_WORDS: tl.constexpr,
     FETCH: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -93,7 +96,9 @@ def experts_up_kernel(
         loaded = load_squares(squares, row, SHARES, SHARE_SPAN)
         x = hold((gained + row * WIDTH,), WIDTH // 32, SPAN)
         mine = ranked(logits + row * stride, pair % USED, EXPERTS, EXPERT_SPAN, WARPS).to(tl.int64)
-        gates_at, ups_at = gate_words + mine * (INNER * GATE_ROW_WORDS), up_words + mine * (INNER * UP_ROW_WORDS)
+        if entry_of is not None:
+            mine = tl.load(entry_of + mine).to(tl.int64)
+        gates_at, ups_at = gate_words + mine * GATE_WORDS, up_words + mine * UP_WORDS
         if FETCH:
             prefetch(gates_at + block * GATE_PART, 4 * GATE_PART, PDL)
             prefetch(ups_at + block * UP_PART, 4 * UP_PART, PDL)
@@ -125,17 +130,18 @@ def experts_up(
     """From the router's logits and the shared expert's gate and up, which share a stride, to every SwiGLU."""
     count, inner, span = len(r.logits), down.columns, span_for(gate.units)
     block, warps = (min(pow2(inner), 2**18 // span), 1) if INTERPRETED else (BLOCK, span // 32)
-    fetch = down.words.device == x.gained.device and inner % block == 0  # weights on the host are not prefetched
+    fetch = down.source.device == x.gained.device and inner % block == 0  # weights on the host are not prefetched
     programs = persistent_programs(cdiv(inner, block), count * r.used, warps, REGISTERS, others=count)
     down_words = x.width * down.row_words
     down_part = down_words // (4 * count * programs) * 4 if fetch else 0  # in all, what `experts_down` reads first
     launch(
-        experts_up_kernel, (count * (1 + r.used * programs),), gate.words, gate.table,
-        up.words, up.table, down.words, x.gained, x.squares, x.eps, r.logits, r.logits.stride(0),
+        experts_up_kernel, (count * (1 + r.used * programs),), gate.source, gate.table,
+        up.source, up.table, down.source, down.entry_of, x.gained, x.squares, x.eps, r.logits, r.logits.stride(0),
         r.probs, r.chosen, r.weights, r.shared_weight, routed.gate, routed.up, routed.swiglu, routed.operand,
         shared.gate, shared.up, shared.swiglu, shared.operand, count, programs, down_part,
         GATE_DECODE=gate.decode, GATE_ROW_WORDS=gate.row_words, UP_DECODE=up.decode, UP_ROW_WORDS=up.row_words,
-        DOWN_WORDS=down_words, FETCH=fetch,
+        GATE_WORDS=gate.expert_words(r.experts), UP_WORDS=up.expert_words(r.experts),
+        DOWN_WORDS=down.expert_words(r.experts), FETCH=fetch,
         EXPERTS=r.experts, EXPERT_SPAN=pow2(r.experts), USED=r.used, USED_SPAN=pow2(r.used), INNER=inner, BLOCK=block,
         SHARED=shared.swiglu.shape[1], SHARED_SPAN=pow2(shared.swiglu.shape[1]),
         WIDTH=x.width, SPAN=span, SHARES=x.shares, SHARE_SPAN=pow2(x.shares), WARPS=warps,

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from tapgate.kernels.moe.cache import ExpertCache
+from tapgate.model.engine.weight_groups import ROUTED
 from tapgate.model.spec import Spec
 
 
@@ -12,6 +14,11 @@ def _ring(buffers: Mapping[str, Tensor], name: str) -> Tensor:
     current, saved = buffers[name], buffers[f"{name}.saved"]
     shape = (*current.shape[:2], current.shape[2] + saved.shape[2], *current.shape[3:])
     return current.as_strided((current.numel() + saved.numel(),), (1,)).view(shape)
+
+
+def _expert_cache(buffers: Mapping[str, Tensor]) -> ExpertCache:
+    tables = (buffers[f"cache.{name}"] for name in ("entry_of", "owners", "ages", "missing", "counts"))
+    return ExpertCache(tuple(buffers[f"cache.{role}"] for role in ROUTED), *tables)
 
 
 class Caches:
@@ -29,6 +36,7 @@ class Caches:
             pairs[spec.layers] = buffers["draft.kv"]
         self.keys = {index: pair[0] for index, pair in pairs.items()}  # [slots, kv heads, positions, dim]
         self.values = {index: pair[1] for index, pair in pairs.items()}
+        self.experts = _expert_cache(buffers) if "cache.owners" in buffers else None  # all slots share it
 
     def state_at(self, slot: int, position: int) -> dict[int, Tensor]:
         """Views of each delta layer's state after `position`. A ring holds the last depth + 1 positions."""

@@ -19,6 +19,7 @@ class EngineConfig:
     chunk: int = 4096  # most rows of a prefill pass
     n_cpu_moe: int = 0  # the routed experts of this many blocks, from the first, stay on the host
     draft: bool | None = None  # load the draft; by default, when depth > 0
+    cached_experts: int = 0  # entries of a cache on the GPU for the experts on the host
 
     @property
     def with_draft(self) -> bool:

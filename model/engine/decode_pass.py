@@ -11,6 +11,7 @@ from tapgate.kernels.linear import gemv
 from tapgate.kernels.linear.operand import Operand
 from tapgate.kernels.moe.down import experts_down
 from tapgate.kernels.moe.gate_up import experts_up
+from tapgate.kernels.moe.routing import route
 from tapgate.kernels.pointwise import deferred_norm
 from tapgate.kernels.pointwise.deferred_norm import Normed
 from tapgate.model.engine.forward import Norm, Pass
@@ -50,6 +51,9 @@ class DecodePass(Pass):
 
     def experts(self, routed: Experts, shared_down: Packed, after: Norm) -> None:
         s = self.s
+        if routed.cache:  # it must know the choices before `experts_up`, which makes them again for itself
+            route(s.routing)
+            routed = routed.fetched(s.routing.chosen)
         experts_up(routed.gate, routed.up, routed.down, self._normed, s.routing, s.routed, s.ffn)
         experts_down(
             routed.down, shared_down, s.routing, s.routed, s.ffn, s.routed_sum, s.ffn_out, s.middle, s.stream,

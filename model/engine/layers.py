@@ -9,6 +9,7 @@ from torch import Tensor
 from tapgate.kernels.attention.rope_and_cache import AttentionLayer
 from tapgate.kernels.deltanet.common import DeltaLayer
 from tapgate.kernels.formats.packed import Packed
+from tapgate.kernels.moe.cache import ExpertCache, fetch
 from tapgate.model.engine import rope
 from tapgate.model.engine.caches import Caches
 from tapgate.model.engine.weight_groups import ROUTED, is_recurrent
@@ -22,6 +23,14 @@ class Experts:
     gate: Packed
     up: Packed
     down: Packed
+    block: int = 0
+    cache: ExpertCache | None = None
+
+    def fetched(self, chosen: Tensor, streaming: bool = False) -> "Experts":
+        """What the kernels are to read for these choices. With no cache, that is the matrices wherever they are."""
+        if self.cache is None:
+            return self
+        return Experts(*fetch(self.cache, self.block, (self.gate, self.up, self.down), chosen, streaming))
 
 
 @dataclass(frozen=True)
@@ -85,8 +94,13 @@ def make_block(spec: Spec, index: int, part: Mapping[str, Any], caches: Caches, 
         ffn_gain=part["ffn_gain"],
         ffn_in=part["ffn_in"],
         ffn_out=part["ffn_out"][0],
-        experts=Experts(*(part[role][0] for role in ROUTED)) if spec.experts else None,
+        experts=_make_experts(index, part, caches.experts) if spec.experts else None,
     )
+
+
+def _make_experts(index: int, part: Mapping[str, Any], cache: ExpertCache | None) -> Experts:
+    gate, up, down = (part[role][0] for role in ROUTED)
+    return Experts(gate, up, down, index, cache if cache and index < len(cache.entry_of) else None)
 
 
 def rows_from(stack: Stack, start: int) -> Stack:

@@ -68,6 +68,7 @@ class PrefillPass(Pass):
         groups, inner = Groups(s.buffers["pairs"], s.buffers["group_sizes"]), self._half("operand", *s.routed.up.shape)
         routing.route(s.routing)
         routing.group(s.routing.chosen, groups)
+        routed = routed.fetched(s.routing.chosen, streaming=True)
         matmul(routed.gate, self._input, s.routed.gate, groups)
         matmul(routed.up, self._input, s.routed.up, groups)
         gating.swiglu(s.routed.gate, s.routed.up, s.routed.swiglu, inner)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-ITEMS = ("weights", "kv_cache", "recurrent_state", "rollback", "draft", "scratch")
+ITEMS = ("weights", "kv_cache", "recurrent_state", "rollback", "draft", "expert_cache", "scratch")
 _DTYPE_BYTES = {"uint8": 1, "int8": 1, "float16": 2, "int32": 4, "float32": 4, "int64": 8, "float64": 8}
 
 

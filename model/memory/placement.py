@@ -10,7 +10,7 @@ from tapgate.model.engine.config import EngineConfig
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.memory import available
-from tapgate.model.memory.plan import Plan, make_plan
+from tapgate.model.memory.plan import Plan, expert_blocks, make_plan
 from tapgate.model.memory.units import exact_size, format_size
 
 # What torch's allocator holds on a GPU besides the plan's buffers.
@@ -19,6 +19,11 @@ ROUNDING_BYTES = 44 << 20  # each of two arenas may leave most of a 20 MiB segme
 
 LEAST_CHUNK = 256
 OFFLOAD_CHUNK = 1024  # every chunk reads the offloaded experts again, so a chunk this long is worth more offload
+
+# With an expert cache.
+OFFLOAD_GROWTH = 3  # this many times the least offload: a cache makes better use of memory than whole blocks do
+HOST_SHARE = 3 / 4  # of the host's budget, which that growth may pin
+CACHE_SHARE = 7 / 8  # of its entries, which the cache keeps when the prefill chunk grows
 
 
 class UnderFloor(BadInput):
@@ -37,10 +42,11 @@ class MemoryBudget:
     gpu: int | None = None  # bytes
     host: int | None = None
     n_cpu_moe: int | None = None
+    expert_cache: bool = False
 
     @staticmethod
     def of(flags: Any) -> "MemoryBudget":
-        return MemoryBudget(flags.gpu_memory, flags.host_memory, flags.n_cpu_moe)
+        return MemoryBudget(flags.gpu_memory, flags.host_memory, flags.n_cpu_moe, flags.expert_cache)
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ def place(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, device: D
         free = available.free_gpu_memory(device)
         gpu_budget = free if gpu_budget is None else min(gpu_budget, free)
     host_budget = free_host if budget.host is None else budget.host
-    placed = fit(model, setup, MemoryBudget(gpu_budget, host_budget, budget.n_cpu_moe), reserve)
+    placed = fit(model, setup, replace(budget, gpu=gpu_budget, host=host_budget), reserve)
     if device.unified or not device.is_gpu:
         check_one_pool(placed, free_host, "with unified memory" if device.unified else "on the CPU")
     return placed
@@ -89,10 +95,12 @@ def fit(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: in
             side,
             floor,
         )
-    left = None if budget.gpu is None else budget.gpu - reserve
-    chosen = _choose(model, setup, replace(budget, gpu=left))
+    left = replace(budget, gpu=None if budget.gpu is None else budget.gpu - reserve)
+    chosen = _choose(model, setup, left)
+    if budget.expert_cache and chosen.n_cpu_moe:
+        chosen = _with_cache(model, replace(setup, n_cpu_moe=chosen.n_cpu_moe), left) or chosen
     plan = make_plan(model, chosen)
-    return Placement(chosen, plan, budget.gpu, _notice(setup, chosen, plan))
+    return Placement(chosen, plan, budget.gpu, _notice(setup, chosen, plan, budget.expert_cache))
 
 
 def gpu_need(plan: Plan) -> int:
@@ -111,11 +119,6 @@ def host_floor(model: ModelFile, setup: EngineConfig, gpu_budget: int | None, n_
     least = _least_offload(model, setup, LEAST_CHUNK, gpu_budget, n_cpu_moe)
     most = _chunked(setup, LEAST_CHUNK, _offloads(model, setup, n_cpu_moe)[-1])
     return make_plan(model, least or most).host_bytes
-
-
-def expert_blocks(model: ModelFile, setup: EngineConfig) -> int:
-    """How many blocks have routed experts to offload. The draft's is the last."""
-    return model.spec.layers + setup.with_draft if model.spec.experts else 0
 
 
 def describe(setup: EngineConfig) -> str:
@@ -164,10 +167,31 @@ def _choose(model: ModelFile, setup: EngineConfig, budget: MemoryBudget) -> Engi
     if chosen.n_cpu_moe:
         longer = _least_offload(model, setup, OFFLOAD_CHUNK, budget.gpu, budget.n_cpu_moe)
         chosen = longer if longer and fits(longer) else chosen
-    chunk = setup.chunk
-    while chunk > chosen.chunk and not fits(replace(chosen, chunk=chunk)):
+    return _lengthened(chosen, setup.chunk, fits)
+
+
+def _lengthened(setup: EngineConfig, chunk: int, fits: Callable[[EngineConfig], bool]) -> EngineConfig:
+    """With this chunk, or else the greatest power of two that fits; never with a shorter one than it has."""
+    while chunk > setup.chunk and not fits(replace(setup, chunk=chunk)):
         chunk = 1 << (chunk - 1).bit_length() - 1
-    return replace(chosen, chunk=max(chunk, chosen.chunk))
+    return replace(setup, chunk=max(chunk, setup.chunk))
+
+
+def _with_cache(model: ModelFile, setup: EngineConfig, budget: MemoryBudget) -> EngineConfig | None:
+    """Offload more than `setup` does, and give the GPU's spare memory to a cache. None if no block's experts fit it."""
+    experts, pinnable = model.spec.experts, budget.host and int(HOST_SHARE * budget.host)
+
+    def entries(candidate: EngineConfig) -> int:
+        sizes = range(experts, candidate.n_cpu_moe * experts + 1)
+        return _largest(sizes, lambda n: _within(_need(model, replace(candidate, cached_experts=n)), budget.gpu)) or 0
+
+    offloads = _offloads(model, setup, budget.n_cpu_moe)[: (OFFLOAD_GROWTH - 1) * setup.n_cpu_moe + 1]
+    offload = _largest(offloads, lambda n: _within(make_plan(model, replace(setup, n_cpu_moe=n)).host_bytes, pinnable))
+    chosen = _chunked(setup, LEAST_CHUNK, offload or setup.n_cpu_moe)
+    if not (most := entries(chosen)):
+        return None
+    chosen = _lengthened(chosen, setup.chunk, lambda longer: entries(longer) >= CACHE_SHARE * most)
+    return replace(chosen, cached_experts=entries(chosen))
 
 
 def _within(size: int, limit: int | None) -> bool:
@@ -216,13 +240,19 @@ def _largest(values: range, fits: Callable[[int], bool]) -> int | None:
     return values[index - 1] if index else None
 
 
-def _notice(asked: EngineConfig, chosen: EngineConfig, plan: Plan) -> str | None:
+def _notice(asked: EngineConfig, chosen: EngineConfig, plan: Plan, cache_wanted: bool) -> str | None:
     changes = []
     if chosen.n_cpu_moe:
         changes.append(
             f"the routed experts of {chosen.n_cpu_moe} block{'s' * (chosen.n_cpu_moe > 1)} stay on the host "
             f"({format_size(plan.host_bytes)})"
         )
+    if chosen.cached_experts:
+        changes.append(
+            f"the GPU caches {chosen.cached_experts:,} experts ({format_size(plan.items()['expert_cache'])})"
+        )
+    elif chosen.n_cpu_moe and cache_wanted:
+        changes.append("there is no expert cache, as the GPU's spare memory would not hold one block's experts")
     if chosen.prefill_rows < asked.prefill_rows:
         changes.append(f"prefill takes {chosen.chunk} rows at a time")
     return f"placement: {', and '.join(changes)}" if changes else None

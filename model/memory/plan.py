@@ -86,6 +86,27 @@ def cache_buffers(spec: Spec, setup: EngineConfig) -> Iterator[Buffer]:
         yield Buffer("draft.kv", "draft", "float16", (2, slots, spec.kv_heads, setup.ctx, spec.head_dim))
 
 
+def expert_blocks(model: ModelFile, setup: EngineConfig) -> int:
+    """How many blocks have routed experts to offload. The draft's is the last."""
+    return model.spec.layers + setup.with_draft if model.spec.experts else 0
+
+
+def expert_cache_buffers(model: ModelFile, setup: EngineConfig) -> Iterator[Buffer]:
+    """Blocks differ in their types, so an entry is sized for the largest gate, up and down among those on the host."""
+    entries, experts = setup.cached_experts, model.spec.experts
+    if not entries:
+        return
+    parts = [block_part(model, index) for index in range(min(setup.n_cpu_moe, expert_blocks(model, setup)))]
+    if not parts or entries < experts:
+        raise BadInput(f"an expert cache needs experts on the host, and at least {experts} entries, not {entries}")
+    shapes: dict[str, tuple[int, ...]] = {
+        role: (entries, max(math.prod(part.stacks[role][0].shape) for part in parts) // experts) for role in ROUTED
+    }
+    shapes |= {"entry_of": (len(parts), experts), "owners": (entries,), "ages": (entries,), "missing": (1 + experts,)}
+    yield from (Buffer(f"cache.{name}", "expert_cache", "int32", shape) for name, shape in shapes.items())
+    yield Buffer("cache.counts", "expert_cache", "int64", (3,))
+
+
 def _distinct(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
     """A shared tensor is charged to its first user."""
     first: dict[str, Buffer] = {}
@@ -125,4 +146,4 @@ def make_plan(model: ModelFile, setup: EngineConfig) -> Plan:
     _check(model, setup)
     spec = model.spec
     working = (*cache_buffers(spec, setup), *scratch_buffers(spec, setup), *sampling_buffers(spec, setup))
-    return Plan(_distinct(weight_buffers(model, setup)), working)
+    return Plan(_distinct(weight_buffers(model, setup)), (*working, *expert_cache_buffers(model, setup)))

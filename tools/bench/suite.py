@@ -34,6 +34,11 @@ def place_engines(model: ModelFile, work: Workload, budget: MemoryBudget, device
     return engines
 
 
+def offload_without_cache(model: ModelFile, work: Workload, budget: MemoryBudget, device: Device) -> int:
+    """The `--n-cpu-moe` that gives llama.cpp the same GPU memory."""
+    return place(model, EngineConfig(ctx=work.ctx), replace(budget, expert_cache=False), device).setup.n_cpu_moe
+
+
 def measure(
     model: ModelFile,
     engines: dict[str, Placement],

@@ -107,11 +107,12 @@ _PLACEMENT = (
         help="Host memory to use.  [default: what is available]",
     ),
     click.option("-ncmoe", "--n-cpu-moe", type=click.IntRange(min=0), help="Layers whose experts stay on the host."),
+    click.option("--expert-cache", is_flag=True, help="Cache offloaded experts in the GPU's spare memory."),
 )
 
 
 def placement_options(command: Command) -> Command:
-    """Gives `gpu_memory`, `host_memory` and `n_cpu_moe`, each `int | None`."""
+    """Gives `gpu_memory`, `host_memory` and `n_cpu_moe`, each `int | None`, and `expert_cache: bool`."""
     for option in reversed(_PLACEMENT):
         command = option(command)
     return command

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tapgate.gates.mutants.inject import Injection, Original, wrap_method
+from tapgate.gates.mutants.kernel_edit import edit_kernel
 from tapgate.gates.mutants.mutant import Mutant
 from tapgate.gates.placement import gate
 from tapgate.gates.placement.runs import RunCache
@@ -34,6 +35,10 @@ def _host_floors(request: Request) -> list[Clause]:
 
 def _plan(request: Request) -> list[Clause]:
     return gate.plan_clauses(RunCache(request))
+
+
+def _expert_cache(request: Request) -> list[Clause]:
+    return [gate.expert_cache_clause(RunCache(replace(request, parallel=1)))]
 
 
 def _whole_gate(request: Request) -> list[Clause]:
@@ -98,7 +103,7 @@ def _unlimited_host(original: Original, model: ModelFile, setup: EngineConfig, b
 
 def _all_or_none(original: Original, model: ModelFile, setup: EngineConfig, budget: MemoryBudget) -> EngineConfig:
     chosen = original(model, setup, budget)
-    return replace(chosen, n_cpu_moe=placement.expert_blocks(model, setup)) if chosen.n_cpu_moe else chosen
+    return replace(chosen, n_cpu_moe=plan.expert_blocks(model, setup)) if chosen.n_cpu_moe else chosen
 
 
 def _with_a_temporary(original: Original, self: Decoder, *args: Any, **kwargs: Any) -> Any:
@@ -154,6 +159,34 @@ MUTANTS = (
         "offload_keeps_bits",
         wrap_method(Engine, "__init__", _flipping_host_bits),
         _whole_gate,
+    ),
+    Mutant(
+        "evicted_expert_is_a_hit",
+        "An expert is read from its old cache entry after another has taken it",
+        "expert_cache_keeps_bits",
+        edit_kernel("assign_entries_kernel", "== number + 1", "> 0"),
+        _expert_cache,
+    ),
+    Mutant(
+        "cache_evicts_what_it_needs",
+        "A miss may take the entry of an expert that the same pass uses",
+        "expert_cache_keeps_bits",
+        edit_kernel("assign_entries_kernel", "ages + place, -1,", "ages + place, 1000,"),
+        _expert_cache,
+    ),
+    Mutant(
+        "cache_copies_part_of_an_expert",
+        "The end of an expert is not copied into the cache",
+        "expert_cache_keeps_bits",
+        edit_kernel("copy_missing_kernel", "piece, mask=word < WORDS[i]", "piece, mask=word < WORDS[i] - 4"),
+        _expert_cache,
+    ),
+    Mutant(
+        "cache_never_hits",
+        "The cache copies every expert again, though it holds it",
+        "expert_cache_keeps_bits",
+        edit_kernel("assign_entries_kernel", "== number + 1", "< 0"),
+        _expert_cache,
     ),
     Mutant(
         "pass_allocates",

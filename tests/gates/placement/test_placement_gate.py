@@ -90,10 +90,21 @@ def test_the_host_floor_run_offloads_at_a_gpus_context_too(asked, no_passes):
 
 
 def test_every_clause_has_a_mutant(asked, no_passes):
-    assert {mutant.expected for mutant in MUTANTS} == set(verdicts(gate.run(asked).clauses))
+    clauses = gate.run(replace(asked, expert_cache=True)).clauses
+    assert {mutant.expected for mutant in MUTANTS} == set(verdicts(clauses))
 
 
-@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
+def test_an_expert_cache_is_held_to_the_bits_and_to_the_plan(asked):
+    cache = runs.RunCache(replace(asked, parallel=1, n_cpu_moe=1, expert_cache=True))
+    clauses = [gate.expert_cache_clause(cache), *gate.plan_clauses(cache)]
+    assert verdicts(clauses)["expert_cache_keeps_bits"] == verdicts(clauses)["plan_matches_each_item"] == "pass"
+    plain, cached = cache.done.values()
+    assert not plain.held.items["expert_cache", False] and cached.held.items["expert_cache", False]
+
+
+@pytest.mark.parametrize(
+    "mutant", [each for each in MUTANTS if each.expected != memory.CACHE_KEEPS_BITS], ids=lambda mutant: mutant.name
+)  # the mutants gate runs the others
 def test_each_mutant_fails_its_clause(asked, mutant, request):
     if mutant.name not in ("pass_allocates", "offloaded_experts_differ"):
         request.getfixturevalue("no_passes")

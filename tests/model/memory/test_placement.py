@@ -95,3 +95,39 @@ def test_the_machine_sets_the_budgets_that_are_not_given(small, monkeypatch):
         place(small, EngineConfig(), MemoryBudget(), INTERPRETER)
     with pytest.raises(BadInput, match="with unified memory"):
         place(small, EngineConfig(), MemoryBudget(host=GIB), replace(gpu, unified=True))
+
+
+@seeded
+@given(
+    SETUPS, st.integers(0, 2 << 20) | st.integers(0, 300 << 20), st.integers(0, 2 << 20), st.none() | st.integers(0, 4)
+)
+def test_an_expert_cache_fits_wherever_a_run_without_one_does(small, setup, spare, host_spare, n_cpu_moe):
+    gpu_budget = gpu_floor(small, setup, n_cpu_moe) + spare
+    budget = MemoryBudget(gpu_budget, host_floor(small, setup, gpu_budget, n_cpu_moe) + host_spare, n_cpu_moe)
+    plain, cached = (fit(small, setup, replace(budget, expert_cache=wanted)) for wanted in (False, True))
+    assert gpu_need(cached.plan) <= budget.gpu and cached.plan.host_bytes <= budget.host
+    if entries := cached.setup.cached_experts:
+        assert small.spec.experts <= entries <= small.spec.experts * cached.setup.n_cpu_moe
+        assert n_cpu_moe is None or cached.setup.n_cpu_moe == plain.setup.n_cpu_moe
+    else:
+        assert cached.setup == plain.setup
+        assert ("no expert cache" in (cached.notice or "")) == bool(plain.setup.n_cpu_moe)
+
+
+def test_the_full_models_cache_takes_the_spare_memory(full_size_path):
+    model, setup = open_model(full_size_path), EngineConfig(depth=3)
+
+    def cached(gpu, host=None):
+        return fit(model, setup, MemoryBudget(int(gpu * GIB), host and host * GIB, expert_cache=True))
+
+    for gpu in (8, 11.25, 15.25, 21):
+        assert 0 <= gpu * GIB - gpu_need(cached(gpu).plan) < 3 << 20  # less than one more expert
+    assert cached(11.25).setup.n_cpu_moe == 41 and cached(21).setup.n_cpu_moe < 20
+    assert cached(11.25, host=20).plan.host_bytes <= 15 * GIB
+    assert cached(32).setup == setup
+
+
+@pytest.mark.parametrize("setup", [EngineConfig(cached_experts=64), EngineConfig(n_cpu_moe=1, cached_experts=1)])
+def test_a_cache_that_could_not_serve_a_pass_is_refused(small, setup):
+    with pytest.raises(BadInput, match="an expert cache needs"):
+        gpu_floor(small, setup)

@@ -150,7 +150,7 @@ def command(
     from tapgate.gates.request import Request
 
     names = list(dict.fromkeys(gates or DEFAULT_GATES))
-    flags = {flag: value for flag, value in flags.items() if value is not None}
+    flags = {flag: value for flag, value in flags.items() if value is not None and value is not False}
     if "checkpoint" in flags and "weights" not in names:
         raise BadInput("--checkpoint DIR goes with the weights gate: tapgate gate weights --checkpoint DIR")
     if engine_gates := [name for name in names if name not in ("weights", "server")]:

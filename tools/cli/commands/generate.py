@@ -74,6 +74,7 @@ def command(
     gpu_memory: int | None,
     host_memory: int | None,
     n_cpu_moe: int | None,
+    expert_cache: bool,
     device: str,
     as_json: bool,
     **flags: Any,
@@ -97,7 +98,7 @@ def command(
     placed = place(
         model,
         EngineConfig(ctx=ctx, slots=parallel or 1, depth=depth),
-        MemoryBudget(gpu_memory, host_memory, n_cpu_moe),
+        MemoryBudget(gpu_memory, host_memory, n_cpu_moe, expert_cache),
         chosen,
     )
     lines = [f"device: {chosen.description}", *model.notices, placed.notice, f"sampling: {settings.describe()}"]

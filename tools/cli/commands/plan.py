@@ -22,6 +22,7 @@ ITEM_TITLES = {
     "recurrent_state": "recurrent state",
     "rollback": "saved states for rollback",
     "draft": "draft: weights, KV cache, scratch",
+    "expert_cache": "expert cache",
     "scratch": "scratch",
     "graphs": "graphs",
     "rounding": "allocator's rounding, at most",
@@ -46,6 +47,7 @@ def command(
     gpu_memory: int | None,
     host_memory: int | None,
     n_cpu_moe: int | None,
+    expert_cache: bool,
     as_json: bool,
 ) -> None:
     """Give memory floors and placement from the header alone.
@@ -58,7 +60,7 @@ def command(
     gpu, free_host = _find_gpu(device) if gpu_memory is None else None, available.free_host_memory()
     if gpu and (free := free_host if gpu.free is None else gpu.free) is not None:
         gpu_memory = max(0, free - available.CONTEXT_BYTES)
-    budget = MemoryBudget(gpu_memory, free_host if host_memory is None else host_memory, n_cpu_moe)
+    budget = MemoryBudget(gpu_memory, free_host if host_memory is None else host_memory, n_cpu_moe, expert_cache)
     for line in filter(None, [*model.notices, why_plain]):
         notice(line)
     if setup.ctx > model.spec.context:
@@ -105,6 +107,7 @@ def _placed(placed: Placement) -> dict[str, Any]:
     return {
         "fits": True,
         "n_cpu_moe": placed.setup.n_cpu_moe,
+        "cached_experts": placed.setup.cached_experts,
         "chunk": placed.setup.prefill_rows,
         "card_bytes": placement.gpu_need(placed.plan),
         "host_bytes": placed.plan.host_bytes,
