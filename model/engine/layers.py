@@ -30,7 +30,8 @@ class Experts:
         """What the kernels are to read for these choices. With no cache, that is the matrices wherever they are."""
         if self.cache is None:
             return self
-        return Experts(*fetch(self.cache, self.block, (self.gate, self.up, self.down), chosen, streaming))
+        gate, up, down = fetch(self.cache, self.block, (self.gate, self.up, self.down), chosen, streaming)
+        return Experts(gate, up, down)
 
 
 @dataclass(frozen=True)

@@ -33,15 +33,17 @@ class Sample:
     tokens: int
     drafted: int
     accepted: int
+    hits: int = 0  # in the expert cache
+    misses: int = 0
 
 
 def decode_sample(decoder: Decoder, depth: int | AutoDepth, tokens: int) -> Sample:
     """Go on with the texts under way until the first has about `tokens` more."""
-    texts = list(decoder.generations.values())
+    texts, cache = list(decoder.generations.values()), decoder.engine.caches.experts
 
     def counts() -> list[int]:
         each = [(len(text.tokens), text.drafted, text.accepted) for text in texts]
-        return [texts[0].passes, *map(sum, zip(*each, strict=True))]
+        return [texts[0].passes, *map(sum, zip(*each, strict=True)), *(cache.counts[:2].tolist() if cache else ())]
 
     before, goal = counts(), len(texts[0].tokens) + tokens - 1  # one more pass is under way when the loop stops
     start = time.perf_counter()
@@ -136,6 +138,7 @@ class EngineBench:
             if not repeat and engine.device.is_gpu:
                 decode_sample(self.decoder, depth, 1)  # captures the graph, and replays it once
             samples.append(decode_sample(self.decoder, AutoDepth(depth) if auto else depth, work.tokens))
+        hits, misses = sum(each.hits for each in samples), sum(each.misses for each in samples)
         self.results.decode.append(
             Decode(
                 OURS,
@@ -149,6 +152,7 @@ class EngineBench:
                 sampled=sampled,
                 step_bytes=step_bytes(engine.model, context) if (depth, slots) == (0, 1) else None,
                 auto=auto,
+                cache_hit_rate=hits / (hits + misses) if hits + misses else None,
             )
         )
 

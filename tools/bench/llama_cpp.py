@@ -1,21 +1,40 @@
 """llama.cpp's figures for the same file, from its own programs."""
 
 import json
+import math
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from tapgate.model.device import Device
 from tapgate.model.errors import Absent
 from tapgate.tools.bench.llama_server import LlamaFailed, Server, serving
-from tapgate.tools.bench.results import LLAMA_BENCH, LLAMA_SERVER, Decode, Figure, Prefill, Results
+from tapgate.tools.bench.results import CACHED_SERVER, LLAMA_BENCH, LLAMA_SERVER, Decode, Figure, Prefill, Results
 from tapgate.tools.bench.workload import Workload
 
 BENCH_SECONDS = 3600
 SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")  # no flag or variable turns it off
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Where llama.cpp is to keep the routed experts."""
+
+    n_cpu_moe: int = 0
+    cache_bytes: int = 0  # llama-bench has no expert cache
+
+    @property
+    def flags(self) -> list[str]:
+        flags = ["-ncmoe", str(self.n_cpu_moe)] if self.n_cpu_moe else []
+        return flags + (["--moe-cache-mib", str(math.ceil(self.cache_bytes / 2**20))] if self.cache_bytes else [])
+
+    @property
+    def server(self) -> str:
+        return CACHED_SERVER if self.cache_bytes else LLAMA_SERVER
 
 
 @dataclass(frozen=True)
@@ -34,12 +53,17 @@ class LlamaCpp:
             if not (self.folder / name).is_file() or not os.access(self.folder / name, os.X_OK):
                 raise Absent(f"no program {name} in {self.folder}: --llama takes the bin folder of a llama.cpp build")
 
-    def measure(self, work: Workload, n_cpu_moe: int, results: Results, progress: Callable[[str], None]) -> bool:
-        """Add the figures. A program that fails leaves a notice and the others still run; the result is then False."""
+    def measure(
+        self, work: Workload, offloads: Sequence[Offload], results: Results, progress: Callable[[str], None]
+    ) -> bool:
+        """Add the figures: llama-bench's with the first of `offloads`, and the server's with each.
+
+        A program that fails leaves a notice and the others still run; the result is then False.
+        """
         work = replace(work, contexts=self.contexts)
-        runs = {LLAMA_BENCH: partial(self._bench, work, n_cpu_moe, results)}
-        for depth in self.depths:
-            runs[f"{LLAMA_SERVER} at depth {depth}"] = partial(self._serve, work, n_cpu_moe, results, depth)
+        runs = {LLAMA_BENCH: partial(self._bench, work, offloads[0], results)}
+        for offload, depth in product(offloads, self.depths):
+            runs[f"{offload.server} at depth {depth}"] = partial(self._serve, work, offload, results, depth)
         if self.depths and os.path.exists(SYSTEM_CONFIG):
             results.notices.append(
                 f"{SYSTEM_CONFIG} exists, and {LLAMA_SERVER} takes defaults from it, so its figures may not be those "
@@ -56,11 +80,10 @@ class LlamaCpp:
                 results.notices.append(f"no figures from {name}: cannot read its output ({error!r})")
         return len(results.notices) == notices
 
-    def _command(self, name: str, n_cpu_moe: int) -> list[str]:
+    def _command(self, name: str, offload: Offload) -> list[str]:
         layers = "999" if self.device.is_gpu else "0"
         command = [str(self.folder.absolute() / name), "-m", str(self.model)]
-        command += ["-ngl", layers, "-fa", "on", "-ub", "2048"]
-        return command + (["-ncmoe", str(n_cpu_moe)] if n_cpu_moe else [])
+        return [*command, "-ngl", layers, "-fa", "on", "-ub", "2048", *offload.flags]
 
     def _environment(self) -> dict[str, str]:
         """Only our GPU, the build's own libraries, and no settings from the user's shell or config.ini."""
@@ -77,7 +100,7 @@ class LlamaCpp:
             gpu = visible.split(",")[int(gpu)]
         return environment | {"CUDA_VISIBLE_DEVICES": gpu}
 
-    def _bench(self, work: Workload, n_cpu_moe: int, results: Results) -> None:
+    def _bench(self, work: Workload, offload: Offload, results: Results) -> None:
         """llama-bench crosses its tests with its depths, so prefill goes with depth 0 and the rest is a second run."""
         deep = [context for context in work.contexts if context]
         runs = [(work.prefill, work.tokens if 0 in work.contexts else 0, [0]), (0, work.tokens, deep)]
@@ -85,7 +108,7 @@ class LlamaCpp:
             if not (prompt or tokens) or not depths:
                 continue
             flags = ["-p", str(prompt), "-n", str(tokens), "-d", ",".join(map(str, depths)), "-r", str(work.repeats)]
-            command = [*self._command(LLAMA_BENCH, n_cpu_moe), *flags, "-o", "json"]
+            command = [*self._command(LLAMA_BENCH, offload), *flags, "-o", "json"]
             done = subprocess.run(command, env=self._environment(), capture_output=True, timeout=BENCH_SECONDS)
             if done.returncode:
                 raise LlamaFailed.with_log(f"it ended with code {done.returncode}", done.stderr)
@@ -97,9 +120,9 @@ class LlamaCpp:
                 else:
                     results.prefill.append(Prefill(LLAMA_BENCH, int(test["n_prompt"]), 0, rate))
 
-    def _serve(self, work: Workload, n_cpu_moe: int, results: Results, depth: int) -> None:
+    def _serve(self, work: Workload, offload: Offload, results: Results, depth: int) -> None:
         ctx = work.longest + work.tokens + depth + 8
-        command = [*self._command(LLAMA_SERVER, n_cpu_moe), "-c", str(ctx), "-np", "1"]
+        command = [*self._command(LLAMA_SERVER, offload), "-c", str(ctx), "-np", "1"]
         command += ["--fit", "off", "--cache-ram", "0", "--no-webui", "--offline"]
         if depth:
             command += ["--spec-type", "draft-mtp", "--spec-draft-n-max", str(depth), "--spec-draft-p-min", "0"]
@@ -107,23 +130,23 @@ class LlamaCpp:
         with serving(command, self._environment()) as server:
             server.timings(work.prompt(work.prefill), work.tokens)  # warm-up
             for length in work.lengths:
-                _complete(server, work, length, depth, results)
+                _complete(server, offload.server, work, length, depth, results)
 
 
-def _complete(server: Server, work: Workload, length: int, depth: int, results: Results) -> None:
+def _complete(server: Server, name: str, work: Workload, length: int, depth: int, results: Results) -> None:
     """Each request gives a sample of prefill and one of decode. Its first token comes with the prompt."""
     tokens = work.tokens + 1 if length in work.contexts else 1
     prompts = (work.prompt(length, 0 if length else repeat) for repeat in work.prefill_repeats(length))
     timings = [server.timings(prompt, tokens) for prompt in prompts]
     if length:
         rate = Figure.of(_rate(each["prompt_per_second"]) for each in timings)
-        results.prefill.append(Prefill(LLAMA_SERVER, length, depth, rate))
+        results.prefill.append(Prefill(name, length, depth, rate))
     if length in work.contexts:
         drafted, accepted = (sum(each.get(key, 0) for each in timings) for key in ("draft_n", "draft_n_accepted"))
         if depth and not drafted:
             raise LlamaFailed("it made no drafts")
         rate = Figure.of(_rate(each["predicted_per_second"]) for each in timings)
-        results.decode.append(Decode(LLAMA_SERVER, length, depth, rate, drafted=drafted, accepted=accepted))
+        results.decode.append(Decode(name, length, depth, rate, drafted=drafted, accepted=accepted))
 
 
 def _rate(value: float) -> float:

@@ -1,5 +1,6 @@
 """What follows from the measurements. A ratio is None when one of its sides was not measured."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -45,6 +46,7 @@ def decode_ratios(results: Results, case: Decode) -> dict[str, float | None]:
         llama = results.one(LLAMA_SERVER if case.depth else LLAMA_BENCH, context=case.context, depth=case.depth)
     return {
         "acceptance": case.acceptance,
+        "cache_hit_rate": case.cache_hit_rate,
         "gain": None if case is plain else speed_ratio(case, plain),
         "pass_in_plain_steps": None if case is plain else cost_ratio(case, plain),
         "of_shallow": None if case is shallow else speed_ratio(case, shallow),
@@ -73,19 +75,36 @@ def targets(results: Results) -> list[Target]:
     best_fixed = max(results.decodes(context=0), key=lambda case: case.tokens_per_s.median, default=None)
     best_name = f"drafted decode at depth {best.depth}" if best else "drafted decode"
     return [
-        Target("plain decode over llama-bench", speed_ratio(plain, results.one(LLAMA_BENCH, context=0)), 2.0),
+        Target("plain decode over llama-bench", speed_ratio(plain, results.one(LLAMA_BENCH, context=0)), 3.0),
         Target(f"{best_name} over llama-server's best", speed_ratio(best, results.best_drafted(LLAMA_SERVER, 0)), 2.5),
-        Target(f"{best_name} over plain", speed_ratio(best, plain), 1.4),
+        Target(f"{best_name} over plain", speed_ratio(best, plain), 1.85),
         Target("sampled over greedy, at equal acceptance", cost_ratio(best, sampled), 0.85),
         Target("plain decode at 32k over shallow", speed_ratio(results.one(context=DEEP, depth=0), plain), 0.85),
         Target(
             "prefill of 4,096 over llama-bench",
             speed_ratio(prefill, results.best_prefill(LLAMA_BENCH, PROMPT, False)),
-            1.2,
+            3.5,
         ),
         Target("share of prefill lost to the draft", None if kept is None else 1 - kept, 0.05, at_most=True),
         Target("four slots over one", speed_ratio(results.one(context=0, depth=0, slots=4), plain), 2.0),
         Target("--mtp auto over the best fixed depth", speed_ratio(results.one(auto=True), best_fixed), 0.97),
+        *(_offload_targets(results) if any(load.n_cpu_moe for load in results.loads) else ()),
+    ]
+
+
+def _offload_targets(results: Results) -> list[Target]:
+    """Our quickest case against the quickest of all llama.cpp's programs. The goals are for 12 GiB."""
+
+    def best_over_best(cases: Sequence[Decode | Prefill]) -> float | None:
+        ours = [case.tokens_per_s.median for case in cases if case.engine == OURS]
+        theirs = [case.tokens_per_s.median for case in cases if case.engine != OURS]
+        return max(ours) / max(theirs) if ours and theirs else None
+
+    decode = [case for case in results.decode if (case.context, case.slots, case.sampled) == (0, 1, False)]
+    prefill = [case for case in results.prefill if case.tokens == PROMPT]
+    return [
+        Target("offloaded decode over llama.cpp's best", best_over_best(decode), 2.5),
+        Target("offloaded prefill of 4,096 over llama.cpp's best", best_over_best(prefill), 5.0),
     ]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 OURS, LLAMA_BENCH, LLAMA_SERVER = "tapgate", "llama-bench", "llama-server"
+CACHED_SERVER = "llama-server, cached"  # with its own expert cache
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Decode:
     sampled: bool = False  # with the model card's settings, or else greedy
     step_bytes: int | None = None  # the least that a plain step must move
     auto: bool = False  # each pass chose its own depth, up to `depth`
+    cache_hit_rate: float | None = None  # of our expert cache
 
     @property
     def acceptance(self) -> float | None:

@@ -10,6 +10,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.memory.placement import MemoryBudget, Placement, place
 from tapgate.tools.bench.engine import loaded
+from tapgate.tools.bench.llama_cpp import Offload
 from tapgate.tools.bench.results import Results
 from tapgate.tools.bench.workload import Workload
 
@@ -34,9 +35,11 @@ def place_engines(model: ModelFile, work: Workload, budget: MemoryBudget, device
     return engines
 
 
-def offload_without_cache(model: ModelFile, work: Workload, budget: MemoryBudget, device: Device) -> int:
-    """The `--n-cpu-moe` that gives llama.cpp the same GPU memory."""
-    return place(model, EngineConfig(ctx=work.ctx), replace(budget, expert_cache=False), device).setup.n_cpu_moe
+def llama_offloads(model: ModelFile, work: Workload, budget: MemoryBudget, device: Device) -> list[Offload]:
+    """What gives llama.cpp our GPU memory: with no expert cache, and then with one if we have one."""
+    budgets = (replace(budget, expert_cache=False), budget)
+    placements = (place(model, EngineConfig(ctx=work.ctx), each, device) for each in budgets)
+    return list(dict.fromkeys(Offload(p.setup.n_cpu_moe, p.plan.items()["expert_cache"]) for p in placements))
 
 
 def measure(

@@ -51,6 +51,7 @@ def _loads(results: Results) -> list[str]:
 def _decode(results: Results) -> list[str]:
     columns = {
         "acceptance": ("Accepted", "{:.0%}"),
+        "cache_hit_rate": ("Cache hits", "{:.0%}"),
         "gain": ("Over plain", "{:.2f}x"),
         "pass_in_plain_steps": ("Pass, in steps", "{:.2f}"),
         "of_shallow": ("Of shallow", "{:.0%}"),

@@ -73,6 +73,18 @@ def test_auto_is_measured_beside_its_deepest_depth_and_held_to_the_best(model):
     assert set(rates) == {(0, False), (3, False)} and "| auto" in " ".join(done.stderr.split())
 
 
+def test_an_expert_cache_has_a_hit_rate_and_meets_llama_cpps_own(llama, tmp_path):
+    path = tiny_model(tmp_path / "m.gguf", "F16", recurrent=(False,), experts=3, experts_used=2).path
+    cases = ["-d", "0", "--mtp", "0", "--prefill", "0", "--llama", llama, "--n-cpu-moe", "1", "--expert-cache"]
+    found = json.loads(bench("-m", path, *SMALL, *cases, "--json").stdout)
+    ours, *theirs = found["decode"]
+    assert 0.5 <= ours["cache_hit_rate"] <= 1
+    assert [case["engine"] for case in theirs] == ["llama-bench", "llama-server", "llama-server, cached"]
+    log = map(json.loads, (llama / "log.jsonl").read_text().splitlines())
+    assert ["--moe-cache-mib" in entry["argv"] for entry in log if "argv" in entry] == [False, False, True]
+    assert found["targets"][-2]["value"] == ours["tokens_per_s"]["median"] / 100
+
+
 def test_times_every_type():
     done = bench("--types", "-r", "1", "--json")
     assert [case["type"] for case in json.loads(done.stdout)["types"]] == list(TYPES)

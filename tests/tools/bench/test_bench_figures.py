@@ -38,7 +38,7 @@ def results():
 def test_targets_are_ratios_of_medians(results):
     found = targets(results)
     assert [target.value for target in found] == pytest.approx([2.5, 3, 1.5, 0.8, 0.8, 1.5, 0.03, 2.2, 0.98])
-    assert [target.met for target in found] == [True, True, True, False, False, True, True, True, True]
+    assert [target.met for target in found] == [False, True, False, False, False, False, True, True, True]
 
 
 def test_a_target_with_a_side_missing_is_neither_met_nor_missed(results):

@@ -166,7 +166,7 @@ def _measure(
     budget = MemoryBudget(flags["gpu_memory"], flags["host_memory"], flags["n_cpu_moe"], flags["expert_cache"])
     llama = _llama(model, device, work, flags)
     engines = {} if flags["types"] else suite.place_engines(model, work, budget, device)
-    baseline = suite.offload_without_cache(model, work, budget, device) if llama else 0
+    offloads = suite.llama_offloads(model, work, budget, device) if llama else []
     with memory_cap(budget.gpu, device):
         results.copy_bytes_per_s = gpu.copy_rate(device, budget.gpu)
         if flags["types"]:
@@ -176,4 +176,4 @@ def _measure(
     if llama is None:
         return True
     write()
-    return llama.measure(work, baseline, results, notice)
+    return llama.measure(work, offloads, results, notice)

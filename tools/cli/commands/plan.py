@@ -119,6 +119,8 @@ def _placed(placed: Placement) -> dict[str, Any]:
 def _lines(plan: dict[str, Any]) -> list[str]:
     rows = []
     for item, size in plan["card_items"].items():
+        if item == "expert_cache" and not size:
+            continue
         each = format_size(size // plan["parallel"]) if item in SLOT_ITEMS else ""
         host = plan["host_items"].get(item)
         rows.append([ITEM_TITLES[item], format_size(size), format_size(host) if host else "", each])
