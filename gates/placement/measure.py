@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapgate.gates.placement.cache_trial import CacheTrial, try_cache
 from tapgate.gates.request import Request
 from tapgate.model.device import Device
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
+from tapgate.model.engine.layers import Block, Experts
 from tapgate.model.generate.speculative import DRAFTED, PLAIN, Decoder
 from tapgate.model.memory.available import memory_cap
 from tapgate.model.memory.placement import GRAPH_BYTES, Placement, describe, gpu_need
@@ -96,9 +98,16 @@ def _is_on_host(tensor: Tensor, engine: Engine) -> bool:
     return all(tensor.untyped_storage().data_ptr() != each.untyped_storage().data_ptr() for each in own)
 
 
+def _blocks(engine: Engine) -> list[Block]:
+    return [*engine.blocks, *([engine.draft.block] if engine.draft else [])]
+
+
+def _routed(engine: Engine) -> list[Experts]:
+    return [block.experts for block in _blocks(engine) if block.experts]
+
+
 def holdings(engine: Engine) -> Holdings:
-    blocks = [*engine.blocks, *([engine.draft.block] if engine.draft else [])]
-    routed = [block.experts for block in blocks if block.experts]
+    blocks, routed = _blocks(engine), _routed(engine)
     experts = [sum(aligned(matrix.words.nbytes) for matrix in (each.gate, each.up, each.down)) for each in routed]
     storages = [tensor.untyped_storage() for tensor in _tensors(blocks) if _is_on_host(tensor, engine)]
     return Holdings(_items(engine), experts, sum({each.data_ptr(): each.nbytes() for each in storages}.values()))
@@ -137,7 +146,7 @@ class MeasuredRun:
     peak: Peak  # of the GPU's share
     held: Holdings
     outputs: list[bytes]  # slot 0's logits after each pass, of the trunk and of the draft
-    cache_counts: tuple[int, ...] = ()  # the expert cache's hits, misses and evictions
+    cache: CacheTrial | None = None
 
     @property
     def title(self) -> str:
@@ -164,10 +173,10 @@ def measured_run(request: Request, placed: Placement) -> MeasuredRun:
     ):
         outputs = _exercise(engine, request.seed)
         held = holdings(engine)
-        counts = tuple(engine.caches.experts.counts.tolist()) if engine.caches.experts else ()
+        cache = try_cache(_routed(engine), engine.buffers["group_sizes"]) if engine.caches.experts else None
     if not request.device.is_gpu:  # one allocator serves both shares
         peak = Peak(peak.requested - held.host, peak.reserved - held.host)
-    return MeasuredRun(placed, request.model.spec.layers + placed.setup.with_draft, peak, held, outputs, counts)
+    return MeasuredRun(placed, request.model.spec.layers + placed.setup.with_draft, peak, held, outputs, cache)
 
 
 def _exercise(engine: Engine, seed: int) -> list[bytes]:
@@ -179,8 +188,6 @@ def _exercise(engine: Engine, seed: int) -> list[bytes]:
     for slot in reversed(range(setup.slots)):
         text = decoder.start(slot, prompt)
     outputs = [_first_row(engine, "logits")]
-    if engine.caches.experts:
-        _fill_cache(engine)
     for wanted in passes:
         if text.finish:
             break
@@ -188,15 +195,6 @@ def _exercise(engine: Engine, seed: int) -> list[bytes]:
         decoder.step(dict.fromkeys(range(setup.slots), kind))  # the slots hold one text, so they keep in step
         outputs += [_first_row(engine, name) for name in ["logits", *["draft.logits"] * (kind is DRAFTED)]]
     return outputs
-
-
-def _fill_cache(engine: Engine) -> None:
-    """With all of the first block's experts, twice. Whatever the routing, the run then has hits and evictions."""
-    routed = engine.blocks[0].experts
-    assert routed is not None
-    every = torch.arange(engine.spec.experts, dtype=torch.int32, device=engine.device.name)
-    for _ in range(2):
-        routed.fetched(every)
 
 
 def _first_row(engine: Engine, name: str) -> bytes:

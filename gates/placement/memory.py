@@ -89,15 +89,18 @@ def plan_matches_each_item(runs: Sequence[MeasuredRun]) -> Clause:
 
 
 def expert_cache_keeps_bits(cached: MeasuredRun, base: MeasuredRun) -> Clause:
-    """The cache starts cold, and is too small for the run."""
-    entries, (hits, misses, evictions) = cached.placed.setup.cached_experts, cached.cache_counts
-    counts = f"{hits:,} hits, {misses:,} misses and {evictions:,} evictions in {entries:,} entries"
+    """The cache starts cold, and holds one block's experts."""
+    trial, entries = cached.cache, cached.placed.setup.cached_experts
+    assert trial is not None
+    counts = f"{trial.hits:,} hits, {trial.misses:,} misses and {trial.evictions:,} evictions in {entries:,} entries"
     failure = None
-    if cached.outputs != base.outputs:
-        failure = Failure(f"the logits of {cached.title} differ from those of {base.title}; the cache had {counts}")
-    elif hits < entries or not evictions:
-        failure = Failure(f"the cache had {counts}, though the run reuses every entry and then needs others")
-    detail = f"{len(base.outputs)} rows of logits from a cold cache, with {counts}"
+    if trial.wrong:
+        failure = Failure(f"the cache gave {trial.wrong:,} experts that differ from the host's, after {counts}")
+    elif trial.hits < entries or not trial.evictions:
+        failure = Failure(f"the cache had {counts}, though the gate reuses every entry and then needs others")
+    elif cached.outputs != base.outputs:
+        failure = Failure(f"the logits of {cached.title} differ from those of {base.title}")
+    detail = f"{len(base.outputs)} rows of logits from a cold cache; then every word, through {counts}"
     return Clause.judged(CACHE_KEEPS_BITS, len(base.outputs), detail, failure)
 
 

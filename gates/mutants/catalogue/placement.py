@@ -182,6 +182,13 @@ MUTANTS = (
         _expert_cache,
     ),
     Mutant(
+        "down_reads_another_entry",
+        "The down projection reads the wrong entry of the cache",
+        "expert_cache_keeps_bits",
+        edit_kernel("experts_down_kernel", "tl.load(entry_of + mine)", "(tl.load(entry_of + mine) == 0).to(tl.int32)"),
+        _expert_cache,
+    ),
+    Mutant(
         "cache_never_hits",
         "The cache copies every expert again, though it holds it",
         "expert_cache_keeps_bits",
