@@ -21,10 +21,10 @@ from tapgate.refsets.errors import TapSetError
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
 from tapgate.tools.dev.false_alarms import tally
-from tapgate.tools.dev.false_alarms.cases import Case
+from tapgate.tools.dev.false_alarms.cases import SeededCase
 from tapgate.tools.dev.false_alarms.engines import ENGINES, OURS, READ_CHECKPOINTS, Setup
 from tapgate.tools.dev.false_alarms.models import FIXTURES, write_checkpoint, write_fixture
-from tapgate.tools.dev.false_alarms.runs import Job, RunRecord, our_clauses, run
+from tapgate.tools.dev.false_alarms.runs import AlarmJob, RunRecord, our_clauses, run
 
 MAX_ROWS = 40
 _COUNT = click.IntRange(min=1)
@@ -32,12 +32,14 @@ _COUNT = click.IntRange(min=1)
 
 def prompts(model: ModelFile, count: int, seed: int) -> list[list[int]]:
     """The prompts that `-n count --seed seed` runs."""
-    return [list(Case.drawn(model, seed + index, MAX_ROWS).prompt) for index in range(count)]
+    return [list(SeededCase.drawn(model, seed + index, MAX_ROWS).prompt) for index in range(count)]
 
 
 def clauses_by_prompt(model: ModelFile, device: str, count: int, seed: int) -> list[list[Clause]]:
     """Our own engine's clauses on those prompts."""
-    return [our_clauses(model, Case.drawn(model, seed + index, MAX_ROWS), Setup(device)) for index in range(count)]
+    return [
+        our_clauses(model, SeededCase.drawn(model, seed + index, MAX_ROWS), Setup(device)) for index in range(count)
+    ]
 
 
 def planned(
@@ -48,7 +50,7 @@ def planned(
     rows: tuple[int, int],
     setup: Setup,
     folder: Path,
-) -> Iterator[Job]:
+) -> Iterator[AlarmJob]:
     """Each engine at each seed. The seed picks the model, which is written to `folder` when it is first needed."""
     names = [None, None, *FIXTURES] if fixtures else [None]
     fixture, checkpoint = cache(write_fixture), cache(write_checkpoint)
@@ -56,10 +58,10 @@ def planned(
         name = names[seed % len(names)]
         model = fixture(folder, name) if name else given
         converted = checkpoint(folder, model) if engine in READ_CHECKPOINTS and not model.is_checkpoint else None
-        yield Job(engine, seed, rows, model.path, model.draft_path, converted, setup)
+        yield AlarmJob(engine, seed, rows, model.path, model.draft_path, converted, setup)
 
 
-def run_all(jobs: Iterable[Job], processes: int, log: Path | None) -> list[RunRecord]:
+def run_all(jobs: Iterable[AlarmJob], processes: int, log: Path | None) -> list[RunRecord]:
     """Run the jobs that the log does not hold yet, and return its records with theirs."""
     records = tally.read_log(log) if log else []
     done = {(record.engine, record.seed) for record in records}

@@ -38,7 +38,7 @@ class Offload:
 
 
 @dataclass(frozen=True)
-class LlamaCpp:
+class LlamaPrograms:
     """llama.cpp's binaries, and what they are to run."""
 
     folder: Path

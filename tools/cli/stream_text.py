@@ -19,7 +19,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
-class Job:
+class TextJob:
     prompts: Sequence[Sequence[int]]
     sampling: Sampling
     limit: int | None
@@ -127,7 +127,7 @@ def _why_no_proposals(text: Generation) -> str:
     return f"a drafted pass takes {rows} positions, and the prompt leaves {text.ctx - len(text.prompt)} of the context"
 
 
-def decode(engine: Engine, job: Job, show: Callable[[list[Generation], int], None] | None, warm_up: bool) -> Result:
+def decode(engine: Engine, job: TextJob, show: Callable[[list[Generation], int], None] | None, warm_up: bool) -> Result:
     """Run every prompt. When there are more prompts than slots, each waits for a free one."""
     decoder, result = Decoder(engine), Result()
     slots = range(min(engine.setup.slots, len(job.prompts)))

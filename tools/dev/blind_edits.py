@@ -68,7 +68,7 @@ class Process:
             self._process = None
 
 
-class Pool:
+class Workers:
     def __init__(self, device: Device, size: int) -> None:
         self._processes = [Process(device) for _ in range(size)]
         self._idle: SimpleQueue[Process] = SimpleQueue()
@@ -110,7 +110,7 @@ def _write_models(folder: Path, device: Device) -> "Models":
     return Models(device, folder / "awkward.gguf", folder / "witness.gguf")
 
 
-def _run_clean(pool: Pool, models: "Models") -> "CleanResults":
+def _run_clean(pool: Workers, models: "Models") -> "CleanResults":
     """This also fills Triton's cache, so that an edit compiles only the kernels that it reaches."""
     from tapgate.tools.dev.blind_checks import PARTS, CleanResults, run_part, witness
 
@@ -123,7 +123,7 @@ def _run_clean(pool: Pool, models: "Models") -> "CleanResults":
 
 
 def _run_edits(
-    pool: Pool, models: "Models", seed: int, numbers: Sequence[int], seconds: float, edit_seconds: float
+    pool: Workers, models: "Models", seed: int, numbers: Sequence[int], seconds: float, edit_seconds: float
 ) -> Iterator[dict[str, Any]]:
     from tapgate.gates.mutants.models import embedded
     from tapgate.model.file import open_model
@@ -189,7 +189,7 @@ def main(
     with (
         gpu_lock(chosen, 600, notice),
         tempfile.TemporaryDirectory(prefix="tapgate-") as folder,
-        closing(Pool(chosen, processes or joblib.cpu_count())) as pool,
+        closing(Workers(chosen, processes or joblib.cpu_count())) as pool,
     ):
         models = _write_models(Path(folder), chosen)
         for result in _run_edits(pool, models, seed, numbers, seconds, edit_seconds):

@@ -69,7 +69,7 @@ def build(kind: str) -> tuple[Any, type, type]:
     return dense.Qwen3_5ForCausalLM(config), dense.Qwen3_5DecoderLayer, dense.Qwen3_5RMSNorm
 
 
-class Draft(nn.Module):
+class DraftModule(nn.Module):
     """The `mtp.*` block, under the names that Qwen's checkpoints use."""
 
     def __init__(self, config: Any, layer: type, norm: type) -> None:
@@ -119,7 +119,7 @@ def main(kind: str, out: Path, seconds: float) -> None:
     torch.set_float32_matmul_precision("high")
     tokenizer, data = corpus()
     model, layer, norm = build(kind)
-    draft = Draft(model.config, layer, norm)
+    draft = DraftModule(model.config, layer, norm)
     both = nn.ModuleDict({"target": model, "mtp": draft}).to(device)
     routed: list[torch.Tensor] = []
     for name, module in both.named_modules():

@@ -9,7 +9,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.jsonfile import Json, read_object, section
 from tapgate.model.files.hf.quant_config import GPTQ_FILE, MODELOPT_FILE, read_quant_config
 from tapgate.model.files.hf.schemes import gather_weights
-from tapgate.model.files.hf.tensor_file import Entry, read_entries
+from tapgate.model.files.hf.tensor_file import ListedTensor, read_entries
 from tapgate.model.files.limits import MAX_INTEGERS, MAX_SHARDS, MAX_TENSORS
 from tapgate.model.files.messages import naming, shown
 
@@ -88,8 +88,8 @@ class Checkpoint:
             return ": pickled weights can run code, so they are not read"
         return ""
 
-    def _read_shards(self) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
+    def _read_shards(self) -> dict[str, ListedTensor]:
+        entries: dict[str, ListedTensor] = {}
         spent = 0
         for path in self.shards:
             with naming(shown(path.name, 255)):
@@ -101,7 +101,7 @@ class Checkpoint:
                     self._add(entries, entry)
         return entries
 
-    def _add(self, entries: dict[str, Entry], entry: Entry) -> None:
+    def _add(self, entries: dict[str, ListedTensor], entry: ListedTensor) -> None:
         name = entry.name
         if name.startswith(_VISION):
             self.vision_tensors += 1
@@ -118,7 +118,7 @@ class Checkpoint:
                 raise BadInput(f"the checkpoint has {shown(name)} twice")
 
 
-def _with_shared_scales(entries: dict[str, Entry]) -> dict[str, Entry]:
+def _with_shared_scales(entries: dict[str, ListedTensor]) -> dict[str, ListedTensor]:
     """The shards of an FP8 table share one scale, saved under the table's name. Give it to each of them."""
     scales = {name: f"{shard[1]}.weight_scale" for name in entries if (shard := _TABLE_SHARD.fullmatch(name))}
     own = {f"{name}_scale": entries[scale] for name, scale in scales.items() if scale in entries}

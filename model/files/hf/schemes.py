@@ -6,7 +6,7 @@ from typing import Literal
 
 from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.quant_config import QuantConfig
-from tapgate.model.files.hf.tensor_file import Entry
+from tapgate.model.files.hf.tensor_file import ListedTensor
 from tapgate.model.files.messages import shown
 
 Scheme = Literal["float", "fp8", "nvfp4", "compressed_int", "gptq", "awq", "mlx"]
@@ -28,7 +28,7 @@ class Weight:
     scheme: Scheme
     type: str  # as `check` shows it
     shape: tuple[int, ...]
-    parts: dict[str, Entry]
+    parts: dict[str, ListedTensor]
     bits: int = 0
     block: tuple[int, int] = (1, 1)  # rows and columns that share a scale
     zero_offset: int = 0
@@ -41,13 +41,13 @@ class Weight:
 class _Module:
     """The tensors of one module. Those that are taken leave `left`."""
 
-    def __init__(self, stem: str, left: dict[str, Entry], config: QuantConfig) -> None:
+    def __init__(self, stem: str, left: dict[str, ListedTensor], config: QuantConfig) -> None:
         self.stem, self.left, self.config = stem, left, config
 
     def has(self, suffix: str) -> bool:
         return f"{self.stem}.{suffix}" in self.left
 
-    def take(self, suffix: str, dtypes: tuple[str, ...], axes: tuple[int, ...] | None = None) -> Entry:
+    def take(self, suffix: str, dtypes: tuple[str, ...], axes: tuple[int, ...] | None = None) -> ListedTensor:
         entry = self.left.pop(f"{self.stem}.{suffix}", None)
         if entry is None:
             raise BadInput(f"{shown(self.stem)} is quantized, and the checkpoint lacks its {suffix}")
@@ -55,29 +55,29 @@ class _Module:
             raise _unknown(entry)
         return entry
 
-    def scalars(self, experts: list[int], **suffixes: str) -> dict[str, Entry]:
+    def scalars(self, experts: list[int], **suffixes: str) -> dict[str, ListedTensor]:
         """Those of the optional parts that are there, each with one number for a matrix."""
         present = {part: self.take(suffix, FLOATS) for part, suffix in suffixes.items() if self.has(suffix)}
         return {part: _reshaped(entry, *experts, 1, 1) for part, entry in present.items()}
 
 
-def _unknown(entry: Entry) -> BadInput:
+def _unknown(entry: ListedTensor) -> BadInput:
     return BadInput(f"{shown(entry.name)} is {entry.dtype} {list(entry.shape)}, which fits no supported quantization")
 
 
-def _reshaped(entry: Entry, *shape: int) -> Entry:
+def _reshaped(entry: ListedTensor, *shape: int) -> ListedTensor:
     if entry.size != math.prod(shape):
         raise _unknown(entry)
     return replace(entry, shape=shape)
 
 
-def _shaped(entry: Entry, *shape: int) -> Entry:
+def _shaped(entry: ListedTensor, *shape: int) -> ListedTensor:
     if entry.shape != shape:
         raise _unknown(entry)
     return entry
 
 
-def _block_size(length: int, scales: Entry, axis: int, declared: int = 0) -> int:
+def _block_size(length: int, scales: ListedTensor, axis: int, declared: int = 0) -> int:
     """How many of `length` weights share a scale. Only a declared size may leave a shorter last block."""
     count = scales.shape[axis]
     if declared and -(-length // declared) == count:
@@ -87,7 +87,7 @@ def _block_size(length: int, scales: Entry, axis: int, declared: int = 0) -> int
     return length // count
 
 
-def _bits(words: Entry, axis: int, count: int, allowed: tuple[int, ...]) -> int:
+def _bits(words: ListedTensor, axis: int, count: int, allowed: tuple[int, ...]) -> int:
     """The width of `count` codes that are packed along an axis of 32-bit words."""
     fitting = [bits for bits in allowed if -(-count * bits // 32) == words.shape[axis]]
     if len(fitting) != 1:
@@ -179,7 +179,7 @@ def _mlx(module: _Module) -> Weight:
     return Weight("mlx", f"MLX{bits}", (*outer, groups * group), parts, bits, (1, group))
 
 
-def _quantized(module: _Module, suffix: str, codes: Entry) -> Weight:
+def _quantized(module: _Module, suffix: str, codes: ListedTensor) -> Weight:
     match suffix, codes.dtype:
         case "weight", "F8_E4M3":
             return _fp8(module)
@@ -194,7 +194,7 @@ def _quantized(module: _Module, suffix: str, codes: Entry) -> Weight:
     raise _unknown(codes)
 
 
-def gather_weights(entries: dict[str, Entry], config: QuantConfig) -> dict[str, Weight]:
+def gather_weights(entries: dict[str, ListedTensor], config: QuantConfig) -> dict[str, Weight]:
     """Each weight under the name that it has in a checkpoint that is not quantized."""
     left, weights = dict(entries), {}
     for name, entry in entries.items():

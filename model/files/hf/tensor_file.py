@@ -25,7 +25,7 @@ _MAX_AXES = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ListedTensor:
     """A tensor as a file lists it."""
 
     name: str
@@ -47,7 +47,7 @@ class Entry:
         return np.frombuffer(self.data, f"<i{_ITEM_BYTES[self.dtype]}", self.size, self.offset).reshape(self.shape)
 
 
-def read_entries(path: Path, spent: int = 0) -> tuple[list[Entry], int]:
+def read_entries(path: Path, spent: int = 0) -> tuple[list[ListedTensor], int]:
     """A file's tensors, and the size of its header. The other shards' headers have taken `spent` bytes."""
     data = map_file(path)
     length = int.from_bytes(data[:8], "little")
@@ -75,11 +75,11 @@ def _are_sizes(value: Any) -> bool:
     return type(value) is list and len(value) <= _MAX_AXES and all(type(n) is int and 0 <= n < 1 << 48 for n in value)
 
 
-def _entry(name: str, fields: Any, data: mmap.mmap, start: int) -> Entry:
+def _entry(name: str, fields: Any, data: mmap.mmap, start: int) -> ListedTensor:
     match fields:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end]} if _are_sizes(shape):
             if dtype not in _ITEM_BYTES:
                 raise BadInput(f"{shown(name)} has type {shown(dtype)}, which is not supported")
             if _are_sizes([begin, end]) and end - begin == math.prod(shape) * _ITEM_BYTES[dtype]:
-                return Entry(name, dtype, tuple(shape), data, start + begin)
+                return ListedTensor(name, dtype, tuple(shape), data, start + begin)
     raise BadInput(f"the type, shape and offsets of {shown(name)} are missing or contradict each other")

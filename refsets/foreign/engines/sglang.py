@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.foreign.engines.slots import Batch, Dump, passes_of
+from tapgate.refsets.foreign.engines.slots import Dump, PackedBatch, passes_of
 from tapgate.refsets.source import Info, Producer
 from tapgate.refsets.store.containers import Arrays, load_pt, open_arrays, token_ids
 
@@ -156,7 +156,7 @@ class _Requests:
 
 def _batch(
     name: str, shards: list[Arrays], fields: Arrays, requests: list[Hashable] | None, draft: bool = False
-) -> Batch:
+) -> PackedBatch:
     if missing := [field for field in _FIELDS if field not in fields] + ["req_pool_indices"] * (draft and not requests):
         raise TapSetError(f"{name} has no {missing[0]}: a filter must let it through")
     tokens, positions, totals = (token_ids(fields[field](), f"{field} of {name}") for field in _FIELDS)
@@ -166,7 +166,7 @@ def _batch(
     # After a verify pass, the draft's logits are those of the last accepted row, which the dump does not name.
     logit_rows = [-1] * len(positions) if draft and max(lengths, default=1) > 1 else None
     graph: Any = "draft" if draft else "trunk"
-    return Batch(name, graph, shards, tokens, positions, lengths, requests, {}, speculative, logit_rows)
+    return PackedBatch(name, graph, shards, tokens, positions, lengths, requests, {}, speculative, logit_rows)
 
 
 def _lengths(positions: Sequence[int], totals: Sequence[int]) -> tuple[list[int], bool]:

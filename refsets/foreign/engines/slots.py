@@ -12,7 +12,7 @@ from tapgate.refsets.store.containers import Arrays
 
 
 @dataclass(frozen=True)
-class Batch:
+class PackedBatch:
     """One forward pass as an engine saw it: the rows of its sequences, one after another, and then any padding."""
 
     name: str
@@ -55,7 +55,7 @@ class _Slot:
     speculative: bool = False
 
 
-def passes_of(batches: Sequence[Batch]) -> list[DumpedPass]:
+def passes_of(batches: Sequence[PackedBatch]) -> list[DumpedPass]:
     """Follow the requests through the batches. How much of a step was kept shows in where the next one starts."""
     if not batches:
         raise TapSetError("it holds no pass")
@@ -73,7 +73,7 @@ def passes_of(batches: Sequence[Batch]) -> list[DumpedPass]:
     ]
 
 
-def _packing(batch: Batch) -> Packing:
+def _packing(batch: PackedBatch) -> Packing:
     logit_rows = None if batch.logit_rows is None else tuple(batch.logit_rows)
     return Packing(len(batch.positions), (0, *accumulate(batch.lengths[:-1])), logit_rows)
 
@@ -85,7 +85,7 @@ class _Follower:
         self._requests: dict[Hashable, _Slot] = {}
         self._running: list[_Slot] = []  # where requests have no ids: those that may go on, oldest first
 
-    def take(self, batch: Batch) -> None:
+    def take(self, batch: PackedBatch) -> None:
         _check(batch)
         if len(self.steps) + len(batch.lengths) > limits.STEPS:
             raise TapSetError(f"the dump has more than {limits.STEPS:,} steps, the limit")
@@ -178,7 +178,7 @@ class _Follower:
         return first <= start <= len(slot.tokens)
 
 
-def _check(batch: Batch) -> None:
+def _check(batch: PackedBatch) -> None:
     if not batch.lengths or min(batch.lengths) < 1 or sum(batch.lengths) > min(len(batch.tokens), len(batch.positions)):
         raise TapSetError(
             f"sequences of {list(batch.lengths[:8])} rows do not fit its {len(batch.tokens)} tokens "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.foreign.engines.slots import Batch, Dump, passes_of
+from tapgate.refsets.foreign.engines.slots import Dump, PackedBatch, passes_of
 from tapgate.refsets.source import DeclaredPrecision, Info, Producer
 from tapgate.refsets.store.containers import load_pt, tensors_in
 from tapgate.refsets.store.jsonfile import get, get_list
@@ -47,10 +47,10 @@ def _load(path: Path) -> dict[str, Any]:
     return saved
 
 
-def _batch(paths: list[Path]) -> Batch:
+def _batch(paths: list[Path]) -> PackedBatch:
     saved = [_load(path) for path in paths]
     first, prompts = saved[0], get(saved[0], "prompts", dict, {})
-    return Batch(
+    return PackedBatch(
         name=paths[0].name,
         graph=get(first, "graph", str, "trunk"),
         shards=[tensors_in(path, of_rank["arrays"]) for path, of_rank in zip(paths, saved, strict=True)],

@@ -7,7 +7,7 @@ import pytest
 from tapgate.model.device import INTERPRETER
 from tapgate.model.errors import Absent
 from tapgate.tools.bench import llama_cpp
-from tapgate.tools.bench.llama_cpp import LlamaCpp, Offload
+from tapgate.tools.bench.llama_cpp import LlamaPrograms, Offload
 from tapgate.tools.bench.results import LLAMA_BENCH, LLAMA_SERVER, Figure, Results
 from tapgate.tools.bench.workload import Workload
 
@@ -16,7 +16,7 @@ WORK = Workload(vocab=100, contexts=(0, 8), depths=(2,), prefill=16, slots=1, to
 
 def measure(folder, depths=(0, 2), n_cpu_moe=0):
     results = Results("m", "cpu", "random")
-    whole = LlamaCpp(folder, Path("m.gguf"), None, INTERPRETER, WORK.contexts, depths).measure(
+    whole = LlamaPrograms(folder, Path("m.gguf"), None, INTERPRETER, WORK.contexts, depths).measure(
         WORK, [Offload(n_cpu_moe)], results, str
     )
     return whole, results, [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]

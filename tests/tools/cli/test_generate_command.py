@@ -16,7 +16,7 @@ from tapgate.model.generate.sequence import Generation
 from tapgate.model.text.tokenizer import Tokenizer
 from tapgate.refsets.defaults import MODEL
 from tapgate.tools.cli import main
-from tapgate.tools.cli.stream_text import Job, Printer, decode
+from tapgate.tools.cli.stream_text import Printer, TextJob, decode
 
 
 def generate(model, *args, code=0):
@@ -99,8 +99,8 @@ def test_bad_input_exits_2_with_the_cause(narrow, args, cause):
 
 def test_warming_up_changes_nothing_and_the_stop_token_ends_the_tokens_but_not_the_text(narrow, device):
     engine = Engine(narrow, EngineConfig(ctx=16, depth=1), device)
-    (free,) = decode(engine, Job([[9]], GREEDY, 3, ()), None, warm_up=False).texts
-    stopped = decode(engine, Job([[9]], GREEDY, None, free.tokens[1:2]), None, warm_up=True)
+    (free,) = decode(engine, TextJob([[9]], GREEDY, 3, ()), None, warm_up=False).texts
+    stopped = decode(engine, TextJob([[9]], GREEDY, None, free.tokens[1:2]), None, warm_up=True)
     (result,) = stopped.document(tokenizer := Tokenizer(narrow.metadata))["results"]
     assert (result["tokens"], result["finish"]) == (free.tokens[:2], "stop")
     assert result["text"] == tokenizer.decode(free.tokens[:1])

@@ -16,7 +16,7 @@ from tapgate.model.file import open_model
 from tapgate.model.spec import Yarn
 from tapgate.tools import false_alarms
 from tapgate.tools.dev.false_alarms import engines
-from tapgate.tools.dev.false_alarms.cases import LEVELS, TEXTS, Case
+from tapgate.tools.dev.false_alarms.cases import LEVELS, TEXTS, SeededCase
 from tapgate.tools.dev.false_alarms.models import FIXTURES, write_checkpoint, write_fixture
 from tapgate.tools.fixture import tiny_model
 
@@ -26,10 +26,10 @@ def count(arguments, *more):
 
 
 def test_the_cases_cover_every_text_and_level_and_all_lengths():
-    cases = [Case.drawn(embedded(), seed, 2000) for seed in range(200)]
+    cases = [SeededCase.drawn(embedded(), seed, 2000) for seed in range(200)]
     assert {(case.text, case.level) for case in cases} == {(text, level) for text in TEXTS for level in LEVELS}
     assert {1, 2000} <= {len(case.prompt) for case in cases}
-    assert all(128 <= len(Case.drawn(embedded(), seed, 400, min_rows=128).prompt) <= 400 for seed in range(50))
+    assert all(128 <= len(SeededCase.drawn(embedded(), seed, 400, min_rows=128).prompt) <= 400 for seed in range(50))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_right_engines_raise_no_alarm(engine, needs, first, runs):
 def test_quiet_channels_that_ggml_rounds_to_zero_are_not_a_missing_gain(tmp_path):
     pytest.importorskip("llama_cpp")
     model, rng = write_fixture(tmp_path, "outliers"), random.Random(1)
-    case = Case(129, "random tokens", tuple(rng.randrange(1024) for _ in range(128)), None, "some taps", False)
+    case = SeededCase(129, "random tokens", tuple(rng.randrange(1024) for _ in range(128)), None, "some taps", False)
     taps, _ = engines.llama_cpp(model, case, engines.Setup())
     result = compare(case.seen(taps, model.spec), model, blind_spots=False)
     assert not result.findings and result.data["margins"]["known fault"]["share"] < 0.7

@@ -17,7 +17,7 @@ from tapgate.model.file import ModelFile
 from tapgate.model.memory.available import memory_cap
 from tapgate.model.memory.placement import MemoryBudget
 from tapgate.tools.bench.chart import render_chart
-from tapgate.tools.bench.llama_cpp import LlamaCpp
+from tapgate.tools.bench.llama_cpp import LlamaPrograms
 from tapgate.tools.bench.ratios import PROMPT, document
 from tapgate.tools.bench.results import Results
 from tapgate.tools.bench.tables import render_tables
@@ -145,7 +145,7 @@ def _workload(model: ModelFile, device: Device, flags: dict[str, Any]) -> Worklo
     return Workload(model.spec.vocab, **cases, texts=texts, profile=flags["profile"])
 
 
-def _llama(model: ModelFile, device: Device, work: Workload, flags: dict[str, Any]) -> LlamaCpp | None:
+def _llama(model: ModelFile, device: Device, work: Workload, flags: dict[str, Any]) -> LlamaPrograms | None:
     if not flags["llama"]:
         return None
     contexts, depths = flags["llama_contexts"], flags["llama_mtp"]
@@ -153,7 +153,7 @@ def _llama(model: ModelFile, device: Device, work: Workload, flags: dict[str, An
         depths = LLAMA_DEPTHS if work.depths else (0,)
     choose_depth(model, max(depths, default=0))
     contexts = work.contexts if contexts is None else contexts
-    return LlamaCpp(flags["llama"], model.path, model.draft_path, device, contexts, depths)
+    return LlamaPrograms(flags["llama"], model.path, model.draft_path, device, contexts, depths)
 
 
 def _measure(

@@ -111,10 +111,10 @@ def command(
         notice(line)
 
     from tapgate.model.engine.engine import Engine
-    from tapgate.tools.cli.stream_text import Job, Printer, decode
+    from tapgate.tools.cli.stream_text import Printer, TextJob, decode
 
     stop = () if ignore_eos else tokenizer.stop_tokens
-    job = Job(prompts, settings.sampling, None if limit == -1 else limit, stop, auto)
+    job = TextJob(prompts, settings.sampling, None if limit == -1 else limit, stop, auto)
     with memory_cap(gpu_memory, chosen):
         engine = Engine(model, placed.setup, chosen)
         try:

@@ -24,7 +24,7 @@ MOST_STEPS = 20
 
 
 @dataclass(frozen=True)
-class Case:
+class SeededCase:
     seed: int
     text: str  # one of TEXTS
     prompt: tuple[int, ...]
@@ -33,12 +33,14 @@ class Case:
     bare_prompt: bool  # the prompt's steps give only their tokens
 
     @staticmethod
-    def drawn(model: ModelFile, seed: int, max_rows: int, min_rows: int = 1) -> "Case":
+    def drawn(model: ModelFile, seed: int, max_rows: int, min_rows: int = 1) -> "SeededCase":
         rng = random.Random(seed)
         rows = _rows(seed % LONG_EVERY == LONG_EVERY - 1 or min_rows >= SHORT_ROWS, min_rows, max_rows, rng)
         text, chunk = TEXTS[seed % len(TEXTS)], rng.choice(PROMPT_CHUNKS)
         chunk = chunk if chunk and rows <= MOST_STEPS * chunk else None
-        return Case(seed, text, _prompt(model, text, rows, rng), chunk, rng.choice(list(LEVELS)), rng.random() < 0.25)
+        return SeededCase(
+            seed, text, _prompt(model, text, rows, rng), chunk, rng.choice(list(LEVELS)), rng.random() < 0.25
+        )
 
     def seen(self, source: TapSource, spec: Spec) -> TapSource:
         """The taps that this case hands to the judge."""

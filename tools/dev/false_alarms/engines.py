@@ -14,7 +14,7 @@ from tapgate.model.file import ModelFile
 from tapgate.refsets.source import KV_PRECISIONS, DeclaredPrecision, Info, TapSource
 from tapgate.tools.adapters import record
 from tapgate.tools.adapters.engine import adapter_named
-from tapgate.tools.dev.false_alarms.cases import Case
+from tapgate.tools.dev.false_alarms.cases import SeededCase
 from tapgate.tools.dump.dumper import record_script
 from tapgate.tools.dump.llama.runtime import LlamaCpp
 from tapgate.tools.dump.script import Greedy, script_for
@@ -31,7 +31,7 @@ class Setup:
     llama: Path | None = None  # a build of llama.cpp; None is llama-cpp-python's
 
 
-def emulated(model: ModelFile, case: Case, setup: Setup) -> tuple[TapSource, str]:
+def emulated(model: ModelFile, case: SeededCase, setup: Setup) -> tuple[TapSource, str]:
     """The oracle, really rounding to a precision that the seed draws."""
     rng = random.Random(f"emulated {case.seed}")
     activations = rng.choice(_ACTIVATIONS)
@@ -54,14 +54,14 @@ def emulated(model: ModelFile, case: Case, setup: Setup) -> tuple[TapSource, str
     return taps, str(precision)
 
 
-def llama_cpp(model: ModelFile, case: Case, setup: Setup, flash_attention: bool = False) -> tuple[TapSource, str]:
+def llama_cpp(model: ModelFile, case: SeededCase, setup: Setup, flash_attention: bool = False) -> tuple[TapSource, str]:
     engine = LlamaCpp(setup.llama, setup.device, flash_attention=flash_attention, threads=1)
     script = script_for(engine, model.spec, case.prompt, case.chunk)
     taps = record_script(model, script, engine)
     return taps, f"{taps.info.producer.build} on {taps.info.producer.backend}"
 
 
-def python_engine(model: ModelFile, case: Case, setup: Setup, framework: str) -> tuple[TapSource, str]:
+def python_engine(model: ModelFile, case: SeededCase, setup: Setup, framework: str) -> tuple[TapSource, str]:
     dtype = random.Random(f"dtype {case.seed}").choice(("bf16", "bf16", "f16", "f32"))
     taps = record(_network(framework, model, setup.device, dtype), model, case.prompt, case.chunk)
     return taps, f"{dtype} on {taps.info.producer.backend}"
@@ -77,7 +77,7 @@ def _network(framework: str, model: ModelFile, device: str, dtype: str) -> Any:
     return adapter_named(framework).load(model, device, dtype, lambda line: None)
 
 
-ENGINES: dict[str, Callable[[ModelFile, Case, Setup], tuple[TapSource, str]]] = {
+ENGINES: dict[str, Callable[[ModelFile, SeededCase, Setup], tuple[TapSource, str]]] = {
     "emulated": emulated,
     "llama.cpp": llama_cpp,
     "llama.cpp-fa": partial(llama_cpp, flash_attention=True),

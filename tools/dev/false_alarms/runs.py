@@ -9,12 +9,12 @@ from tapgate.gates.request import Request
 from tapgate.gates.verdict import Clause
 from tapgate.model.device import select_device
 from tapgate.model.file import ModelFile, open_model
-from tapgate.tools.dev.false_alarms.cases import Case
+from tapgate.tools.dev.false_alarms.cases import SeededCase
 from tapgate.tools.dev.false_alarms.engines import ENGINES, OURS, Setup, llama_cpp
 
 
 @dataclass(frozen=True)
-class Job:
+class AlarmJob:
     """All that a run depends on. It can be sent to another process."""
 
     engine: str
@@ -40,9 +40,9 @@ class RunRecord:
 _opened = cache(open_model)
 
 
-def run(job: Job) -> RunRecord:
+def run(job: AlarmJob) -> RunRecord:
     model = _opened(job.model, job.draft)
-    case = Case.drawn(model, job.seed, min_rows=job.rows[0], max_rows=job.rows[1])
+    case = SeededCase.drawn(model, job.seed, min_rows=job.rows[0], max_rows=job.rows[1])
     about = f"{job.model.name}, {len(case.prompt)} rows of {case.text}"
     if job.checkpoint:
         model = _opened(job.checkpoint)
@@ -63,7 +63,7 @@ def run(job: Job) -> RunRecord:
     )
 
 
-def our_clauses(model: ModelFile, case: Case, setup: Setup) -> list[Clause]:
+def our_clauses(model: ModelFile, case: SeededCase, setup: Setup) -> list[Clause]:
     """The `taps` gate's clauses, with llama.cpp's taps of this case as the reference set."""
     device = select_device(setup.device)
     from tapgate.gates.taps.gate import gate_sets  # imports Triton, so only once the device is chosen

@@ -17,7 +17,7 @@ Found = tuple[str, Callable[[], np.ndarray]]  # a tap's name, and a way to read 
 
 
 @dataclass(frozen=True)
-class Sizes:
+class NodeSizes:
     """What it takes to find a tap inside a node."""
 
     spec: Spec
@@ -26,15 +26,15 @@ class Sizes:
     sequences: int  # of the context
 
 
-Reader = Callable[[GgmlNode, Sizes], np.ndarray]
+Reader = Callable[[GgmlNode, NodeSizes], np.ndarray]
 
 
-def whole(node: GgmlNode, sizes: Sizes) -> np.ndarray:
+def whole(node: GgmlNode, sizes: NodeSizes) -> np.ndarray:
     return node.read()
 
 
 @dataclass(frozen=True)
-class Rule:
+class NodeRule:
     """A node that fits gives the tap of the oracle's `op`, in the node's layer.
 
     `name`, `first` and `second` are regular expressions for the stems of the node and of its operands. A node that
@@ -48,10 +48,10 @@ class Rule:
     second: str = ""
     after: str = ""  # the stem of a node of the same layer that must have come before
     nth: int | None = None  # among the layer's nodes that fit, from 0
-    when: Callable[[GgmlNode, Sizes], bool] = lambda node, sizes: True
+    when: Callable[[GgmlNode, NodeSizes], bool] = lambda node, sizes: True
     read: Reader = whole
 
-    def fits(self, node: GgmlNode, sizes: Sizes) -> bool:
+    def fits(self, node: GgmlNode, sizes: NodeSizes) -> bool:
         patterns = (self.name, self.ggml_op, self.first, self.second)
         texts = (node.stem, node.op, node.first.stem, node.second.stem)
         matched = all(not pattern or re.fullmatch(pattern, text) for pattern, text in zip(patterns, texts, strict=True))
@@ -62,7 +62,7 @@ class Rule:
 class GraphRules:
     """How to read one graph. A node that no rule names gives the tap of its own name, if there is one."""
 
-    rules: tuple[Rule, ...]
+    rules: tuple[NodeRule, ...]
     all_logits: bool = False  # some taps are computed only for the rows that give logits
 
 
@@ -70,11 +70,11 @@ class Namer:
     """Names one step's nodes, in the order that they are computed."""
 
     def __init__(self, spec: Spec, graph: GraphRules, step: Step, sequences: int) -> None:
-        self._rules, self._sizes = graph.rules, Sizes(spec, step.start, step.rows, sequences)
+        self._rules, self._sizes = graph.rules, NodeSizes(spec, step.start, step.rows, sequences)
         self._draft = step.graph == "draft"
         self._layer = -1  # of the last node
         self._seen: set[tuple[str, int]] = set()  # stems, with their layers
-        self._fitted: Counter[tuple[Rule, int]] = Counter()
+        self._fitted: Counter[tuple[NodeRule, int]] = Counter()
 
     def taps_of(self, node: GgmlNode) -> Iterator[Found]:
         self._layer, renamed = self._layer_of(node), False
