@@ -144,7 +144,10 @@ def prefill_equals_its_tapped_chunks(harness: BitwiseHarness) -> Clause:
     chunk = engine.setup.prefill_rows
     tokens = harness.writer.tokens(min(chunk + PROMPT_ROWS, engine.setup.ctx))
     engine.reset(slot)
-    judged = min(chunk, tile_crossing_rows(tile_edges(engine.spec)))
+    edges = tile_edges(engine.spec)
+    judged = min(chunk, tile_crossing_rows(edges))
+    if judged < chunk:
+        judged -= judged % edges.delta_rows
     for start in range(0, len(tokens), judged):
         logits = tapper.trunk(slot, tokens[start : start + judged], "prefill", names=["result_output"])
         if engine.draft:

@@ -1,9 +1,10 @@
-"""Gated DeltaNet for one slot's prefill chunk. The delta rule runs token by token in float32, as in decode."""
+"""Gated DeltaNet for one slot's prefill chunk. The delta rule runs token by token as in decode, or else chunked."""
 
 import triton
 import triton.language as tl
 
 from tapgate.kernels.batch import Batch
+from tapgate.kernels.deltanet.chunked import SolvedTiles, chunked_delta_rule
 from tapgate.kernels.deltanet.common import (
     DeltaLayer,
     DeltaRows,
@@ -105,6 +106,16 @@ def delta_rule_kernel(
     tl.store(cell + ((start + count - 1) % state_ring) * (VALUES * DIM), state)
 
 
+def delta_rule(layer: DeltaLayer, batch: Batch, rows: DeltaRows) -> None:
+    heads, columns = (min(pow2(layer.value_heads), 32), layer.dim) if INTERPRETED else (1, COLUMNS)
+    launch(
+        delta_rule_kernel, (layer.dim // columns, cdiv(layer.value_heads, heads)), rows.convolved, rows.unit,
+        rows.gates, layer.states, layer.states.shape[1], batch.slots, batch.positions, rows.output, batch.count,
+        **layer.constants, ADJACENT=layer.adjacent, HEADS=heads, COLUMNS=columns, STAGES=STAGES, num_warps=1,
+        moved=rows.convolved.nbytes + rows.output.nbytes,
+    )  # fmt: skip
+
+
 @triton.jit(do_not_specialize=["history_ring", "count"])
 def remember_kernel(
     projected: tl.tensor,
@@ -123,8 +134,11 @@ def remember_kernel(
     tl.store(history + place * CHANNELS + channel, x, mask=channel < CHANNELS)
 
 
-def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows) -> None:
-    """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept."""
+def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: SolvedTiles | None = None) -> None:
+    """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept.
+
+    Given the buffers `solved`, the delta rule is the chunked one.
+    """
     count, (conv_width, channels), stride = batch.count, layer.conv.shape, rows.projected.stride(0)
     history, where = (layer.history, layer.history.shape[1]), (batch.slots, batch.positions)
     block = 32 if INTERPRETED else 8
@@ -133,13 +147,10 @@ def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows) -> None:
         layer.dt, layer.a, layer.eps, *history, *where, rows.convolved, rows.unit, rows.gates, count,
         **layer.constants, CONV_WIDTH=conv_width, ROWS=block, moved=2 * rows.convolved.nbytes + rows.unit.nbytes,
     )  # fmt: skip
-    heads, columns = (min(pow2(layer.value_heads), 32), layer.dim) if INTERPRETED else (1, COLUMNS)
-    launch(
-        delta_rule_kernel, (layer.dim // columns, cdiv(layer.value_heads, heads)), rows.convolved, rows.unit,
-        rows.gates, layer.states, layer.states.shape[1], *where, rows.output, count,
-        **layer.constants, ADJACENT=layer.adjacent, HEADS=heads, COLUMNS=columns, STAGES=STAGES, num_warps=1,
-        moved=rows.convolved.nbytes + rows.output.nbytes,
-    )  # fmt: skip
+    if solved:
+        chunked_delta_rule(layer, batch, rows, solved)
+    else:
+        delta_rule(layer, batch, rows)
     launch(
         remember_kernel, (cdiv(channels, 1024), min(count, conv_width - 1)), rows.projected, stride,
         *history, *where, count, CHANNELS=channels, SPAN=1024,

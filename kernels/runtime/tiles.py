@@ -1,12 +1,13 @@
 """Every tile, chunk and split size. The gates pick lengths that cross them."""
 
-from tapgate.kernels.runtime.buffer_sizes import GPU_SPLITS
+from tapgate.kernels.runtime.buffer_sizes import DELTA_TILE, GPU_SPLITS
 from tapgate.kernels.runtime.launch import INTERPRETED
 
 DECODE_ROWS = 4  # rows that share one read of the weights; a wider pass takes several tiles
 MATMUL_ROWS = 32 if INTERPRETED else 256  # prefill rows in a matmul tile
 EXPERT_ROWS = 32 if INTERPRETED else 64  # rows of one expert in such a tile
 ROWWISE_ROWS = 32 if INTERPRETED else 1  # rows in a program of the norms and activations
+DELTA_ROWS = DELTA_TILE  # rows that the chunked delta rule solves at once
 QUERY_ROWS = 32 if INTERPRETED else 128  # prefill attention
 KEY_ROWS = 32 if INTERPRETED else 64  # cache rows read at once, in prefill and in decode
 SPLITS = 2 if INTERPRETED else GPU_SPLITS  # in decode, past SPLITS * KEY_ROWS positions a split takes several reads

@@ -52,7 +52,7 @@ class PrefillPass(Pass):
 
     def delta(self, layer: DeltaLayer) -> None:
         rows = self.s.delta
-        delta_prefill(layer, self.batch, rows)
+        delta_prefill(layer, self.batch, rows, self.s.solved)
         gating.gated_norm(rows.output, layer.gain, layer.eps, self.s.z, rows.gated, self.operand(rows.gated.shape[1]))
 
     def attend(self, layer: AttentionLayer) -> None:

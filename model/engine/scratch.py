@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from tapgate.kernels.attention.rope_and_cache import AttentionRows
+from tapgate.kernels.deltanet.chunked import SolvedTiles
 from tapgate.kernels.deltanet.common import DeltaRows
 from tapgate.kernels.moe.buffers import Activations
 from tapgate.kernels.moe.routing import Routing
+from tapgate.model.memory.scratch_plan import solved_shapes
 from tapgate.model.spec import Spec
 
 
@@ -36,9 +38,14 @@ class Scratch:
             self.projected, rows("convolved"), rows("unit"), rows("gates"), rows("mixed", values), rows("gated", values)
         )
         self.z = self.projected[:, spec.conv_channels : spec.conv_channels + values]
+        self.solved: SolvedTiles | None = None
+        if borrowed := solved_shapes(spec, count):
+            unit, matrices, factors = (shaped(buffers[name], *shape) for name, shape in borrowed.items())
+            self.solved = SolvedTiles(unit.view(torch.float16), matrices.view(torch.float16), factors)
+        keys = spec.kv_heads * spec.head_dim
         q_and_gate, k_and_v = self.projected[:, : 2 * queries], self.projected[:, 2 * queries :]
         self.attention = AttentionRows(
-            q_and_gate, k_and_v, rows("q_normed"), rows("q"), rows("k_normed"), rows("k"),
+            q_and_gate, k_and_v, rows("q_normed", queries), rows("q", queries), rows("k_normed"), rows("k", keys),
             rows("mixed", queries), rows("gated", queries),
         )  # fmt: skip
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tapgate.kernels.runtime import tiles
+from tapgate.kernels.runtime import buffer_sizes, tiles
 from tapgate.model.spec import Spec
 
 
@@ -12,9 +12,12 @@ class TileEdges:
     prefill_rows: int  # a chunk with more rows takes several tiles in every kernel
     expert_rows: int  # an expert with more of a chunk's rows takes several tiles
     positions: tuple[int, ...]  # where attention takes a second split, and where a split takes a second read
+    delta_rows: int = 1  # a prompt keeps its bits when it is cut at multiples of this
 
 
 def tile_edges(spec: Spec) -> TileEdges:
     grouped = tiles.GROUP_PAIRS // spec.experts_used if spec.experts else 0
-    prefill = max(tiles.MATMUL_ROWS, tiles.ROWWISE_ROWS, tiles.QUERY_ROWS, tiles.KEY_ROWS, grouped)
-    return TileEdges(tiles.DECODE_ROWS, prefill, tiles.EXPERT_ROWS, (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS))
+    delta = tiles.DELTA_ROWS if buffer_sizes.CHUNKED_DELTA else 1
+    prefill = max(tiles.MATMUL_ROWS, tiles.ROWWISE_ROWS, tiles.QUERY_ROWS, tiles.KEY_ROWS, grouped, delta)
+    splits = (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS)
+    return TileEdges(tiles.DECODE_ROWS, prefill, tiles.EXPERT_ROWS, splits, delta)

@@ -1,6 +1,9 @@
 """The buffers of activations and of sampling. Prefill, decode, all layers and the draft share them. No torch."""
 
-from tapgate.kernels.runtime.buffer_sizes import GPU_SPLITS, STREAM_SHARE
+import math
+
+from tapgate.kernels.runtime import buffer_sizes
+from tapgate.kernels.runtime.buffer_sizes import DELTA_TILE, GPU_SPLITS, STREAM_SHARE
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.memory.buffers import Buffer
 from tapgate.model.spec import Spec
@@ -12,6 +15,15 @@ MAX_STOPS = 8  # tokens that end a slot's text
 
 def _padded(columns: int) -> int:
     return -(-columns // 16) * 16
+
+
+def solved_shapes(spec: Spec, rows: int) -> dict[str, tuple[int, int]]:
+    """What the chunked delta rule borrows of attention's buffers, which are idle then. In `SolvedTiles`' order."""
+    if not buffer_sizes.CHUNKED_DELTA:
+        return {}
+    rows, heads = -(-rows // DELTA_TILE) * DELTA_TILE, spec.value_heads
+    columns = {"q_normed": 2 * spec.key_heads * spec.delta_dim, "q": 2 * heads * DELTA_TILE, "k": 3 * heads}
+    return {name: (rows, n) for name, n in columns.items()}
 
 
 def _row_columns(spec: Spec) -> dict[str, int]:
@@ -45,6 +57,7 @@ def scratch_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
         "split_stats": (decode, spec.heads, GPU_SPLITS, 2),
         "logits": (decode, spec.vocab),
     }
+    floats |= {name: max(floats[name], shape, key=math.prod) for name, shape in solved_shapes(spec, rows).items()}
     integers: dict[str, tuple[int, ...]] = dict.fromkeys(("chosen", "pairs"), (rows, spec.experts_used))
     integers["group_sizes"] = (spec.experts,)
     for table, capacity in (("rows", rows), ("chain", setup.slots)):
