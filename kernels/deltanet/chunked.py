@@ -33,7 +33,7 @@ from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, in
 from tapgate.kernels.runtime.ptx import bound, spread
 
 SOLVE_STEP, SOLVE_WARPS = 16, 1  # channels that a tensor core sums at once; more would add to its truncation
-SCAN_COLUMNS, SCAN_WARPS, SCAN_STAGES = 16, 1, 3  # value channels of a head's state in one program on a GPU
+SCAN_COLUMNS, SCAN_STAGES = 32, 3  # value channels of a head in one program on a GPU; each 16 take a warp
 
 
 @dataclass(frozen=True)
@@ -156,11 +156,12 @@ def delta_scan_kernel(
         out = dot_halves(halves, transposed_halves(q)) * scale * kept
         halves, scale = scaled_halves(strength * (v - recalled))
         writes = dot_halves(halves, transposed_halves(inverse)) * scale
+        halves, scale = scaled_halves(writes * to_last)
+        state = tl.fma(dot_halves(halves, k), scale, state * kept_last)
+        # Keep this product last: Triton spreads all of them over the warps as it does the last, here by rows.
         halves, scale = scaled_halves(writes)
         out = tl.fma(dot_halves(halves, transposed_halves(scores)), scale, out)
         tl.store(output + row * VALUES + head * DIM + column, out * (DIM**-0.5), mask=row < count)
-        halves, scale = scaled_halves(writes * to_last)
-        state = tl.fma(dot_halves(halves, k), scale, state * kept_last)
     tl.store(cell + ((start + count - 1) % state_ring) * (VALUES * DIM), state)
 
 
@@ -178,6 +179,6 @@ def chunked_delta_rule(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved:
     launch(
         delta_scan_kernel, (layer.dim // columns, layer.value_heads), rows.convolved, *between,
         layer.states, layer.states.shape[1], batch.slots, batch.positions, rows.output, count,
-        **constants, COLUMNS=columns, STAGES=SCAN_STAGES if has_large_smem() else 2, num_warps=SCAN_WARPS,
+        **constants, COLUMNS=columns, STAGES=SCAN_STAGES if has_large_smem() else 2, num_warps=columns // 16,
         moved=passed + 2 * rows.output.nbytes,
     )  # fmt: skip
