@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tapgate.gates.mutants.kernel_edit import kernel_functions, python_function, source_of
 from tapgate.kernels.formats.registry import FORMATS
+from tapgate.kernels.runtime.buffer_sizes import CHUNKED_DELTA
 
 COMPARISONS = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq, ast.NotEq: ast.Eq}
 OPERATORS = {
@@ -21,6 +22,9 @@ OPPOSITES = {"minimum": "maximum", "maximum": "minimum", "min": "max", "max": "m
 SHAPES = {"arange": 0, "zeros": 0, "static_range": 0, "len": 0, "full": 0, "inline_asm_elementwise": 0}
 SHAPES |= dict.fromkeys(("reshape", "permute", "broadcast_to", "sum", "max", "min", "cumsum"), 1)
 HINTS = ("prefetch", "prefetch_each", "_fetch_block", "pdl_wait")  # they bear on speed and ordering, not on values
+# Kernels that the gates do not launch: the expert cache's, and those of the other form of the delta rule.
+NOT_RUN = {"assign_entries_kernel", "copy_missing_kernel"}
+NOT_RUN |= {"delta_rule_kernel"} if CHUNKED_DELTA else {"delta_solve_kernel", "delta_scan_kernel"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Edit:
 
 def edits(types: Iterable[str], on_gpu: bool, seed: int) -> list[Edit]:
     """Every edit, in a seeded order, to the kernels and to the decoders of these weight types."""
-    roots = [name for name in kernel_functions() if name.endswith("_kernel")]
+    roots = [name for name in kernel_functions() if name.endswith("_kernel") and name not in NOT_RUN]
     trees = {name: _tree(name) for name in _reached([*roots, *(_name(FORMATS[kind].decode) for kind in types)], on_gpu)}
     ends_loops = {name for tree in trees.values() for node in _loop_control(tree) for name in _names(node)}
     fixed = _reached(ends_loops & trees.keys(), on_gpu)
