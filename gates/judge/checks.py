@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from tapgate.gates import pins
-from tapgate.gates.judge.evaluate import Evaluator, batches
+from tapgate.gates.judge.evaluate import Evaluator, batches, busy_chunks
 from tapgate.gates.judge.outcome import Score
 from tapgate.gates.judge.pooled.probes import Probes
 from tapgate.gates.judge.pooled.suite import Pooled, PooledTests
+from tapgate.gates.judge.shared_matmuls import Task
 from tapgate.gates.oracle.error import estimate, routing, selection
 from tapgate.gates.oracle.error.estimate import Estimate, concat
-from tapgate.gates.oracle.graph.nodes import Key, Node, Role
+from tapgate.gates.oracle.graph.nodes import Key, Node, Role, Stage
 from tapgate.gates.oracle.graph.timeline import RowChunk
 
 
@@ -49,25 +50,34 @@ class Check:
         measures = self.pooled[name].measures if name in self.pooled else []
         return min([self.totals[name].reach, *(m.reach for m in measures if m.test == "gain" and not m.where)])
 
-    def judge_stage(self, index: int, device: str) -> None:
+    def rows_of(self, index: int) -> int:
+        """How many rows the oracle computes in a stage."""
+        busy = busy_chunks(self.plan.stages[index], self.chunks, self.evaluators)
+        return len(self.evaluators) * sum(chunk.rows for chunk in busy)
+
+    def judge_stage(self, index: int, device: str) -> Task:
         stage = self.plan.stages[index]
         for node, chunks in batches(stage, self.chunks, self.evaluators, device):
-            judged = [chunk for chunk in chunks if (node.name, chunk) in self.plan.targets]
-            taps = [[evaluator.tap(node.name, chunk) for chunk in judged] for evaluator in self.evaluators]
-            rows = {
-                chunk: 1 if node.state else min(len(side[i].value) for side in taps) for i, chunk in enumerate(judged)
-            }
-            tails = rows if node.role is Role.HEAD else None
-            results = [evaluator.evaluate(stage, node, chunks, tails) for evaluator in self.evaluators]
-            self.observe(node, results[0])
-            if judged:
-                found = [
-                    concat([x[None] if node.state else x[-rows[c] :] for x, c in zip(side, judged, strict=True)])
-                    for side in taps
-                ]
-                expected = [[side[chunk][None] if node.state else side[chunk] for chunk in judged] for side in results]
-                self._pending.append((node.name, rows, torch.stack(self.compare(node, rows, found, expected))))
+            yield from self._judge_node(stage, node, chunks)
         self._collect()
+
+    def _judge_node(self, stage: Stage, node: Node, chunks: Sequence[RowChunk]) -> Task:
+        judged = [chunk for chunk in chunks if (node.name, chunk) in self.plan.targets]
+        taps = [[evaluator.tap(node.name, chunk) for chunk in judged] for evaluator in self.evaluators]
+        rows = {chunk: 1 if node.state else min(len(side[i].value) for side in taps) for i, chunk in enumerate(judged)}
+        tails = rows if node.role is Role.HEAD else None
+        calls = [evaluator.calls(stage, node, chunks, tails) for evaluator in self.evaluators]
+        if matmuls := [call for side in calls for call in side if call.matrix]:
+            yield matmuls
+        results = [evaluator.keep(node, calls.pop(0)) for evaluator in self.evaluators]
+        self.observe(node, results[0])
+        if judged:
+            found = [
+                concat([x[None] if node.state else x[-rows[c] :] for x, c in zip(side, judged, strict=True)])
+                for side in taps
+            ]
+            expected = [[side[chunk][None] if node.state else side[chunk] for chunk in judged] for side in results]
+            self._pending.append((node.name, rows, torch.stack(self.compare(node, rows, found, expected))))
 
     def observe(self, node: Node, results: Mapping[RowChunk, Estimate]) -> None:
         """Called with the oracle's values of every node, tapped or not."""
@@ -138,8 +148,8 @@ class OracleCheck(Check):
         self.tests = PooledTests(self.run, self.plan, probes)
         self.pooled = self.tests.taps
 
-    def judge_stage(self, index: int, device: str) -> None:
-        super().judge_stage(index, device)
+    def judge_stage(self, index: int, device: str) -> Task:
+        yield from super().judge_stage(index, device)
         self.tests.finish(index)
 
     def observe(self, node: Node, results: Mapping[RowChunk, Estimate]) -> None:
@@ -178,12 +188,12 @@ class ReferenceCheck(Check):
         self._chosen: dict[RowChunk, tuple[Tensor, Tensor]] = {}
         self._routed: set[str] = set()
 
-    def judge_stage(self, index: int, device: str) -> None:
+    def judge_stage(self, index: int, device: str) -> Task:
         self._chosen, self._routed = {}, set()
         for node in self.plan.stages[index].nodes:
             if node.role is Role.CHOICE or self._routed.intersection(node.inputs):
                 self._routed.add(node.name)
-        super().judge_stage(index, device)
+        yield from super().judge_stage(index, device)
 
     def compare(
         self, node: Node, rows: Mapping[RowChunk, int], found: list[Estimate], expected: list[list[Estimate]]

@@ -16,12 +16,16 @@ from tapgate.gates.judge.evaluate import Evaluator
 from tapgate.gates.judge.outcome import Judgement, Score
 from tapgate.gates.judge.pooled.probes import Probes
 from tapgate.gates.judge.runs import Run, VersusReference
+from tapgate.gates.judge.shared_matmuls import side_by_side
 from tapgate.gates.judge.tap_reader import Taps
+from tapgate.gates.oracle.graph.order import rows_at_once
 from tapgate.gates.oracle.graph.timeline import Timeline
 from tapgate.gates.oracle.taps import nodes_by_name, stages
 from tapgate.gates.oracle.weights import Weights
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
+
+ROOM = 2  # batches of rows that are computed side by side: as many as one comparison with a reference takes
 
 
 class Judge:
@@ -36,7 +40,7 @@ class Judge:
         self._order = {name: index for index, name in enumerate(self._nodes)}
 
     def judge(self, *jobs: Run | VersusReference) -> list[Judgement]:
-        """One outcome for each job. Jobs that are given together share the reading of each layer's weights."""
+        """One outcome for each job. Jobs that are given together share the decoding of each layer's weights."""
         checks = [self._versus(job) if isinstance(job, VersusReference) else self._own(job) for job in jobs]
         self._run(checks, "judging")
         waived_stages: dict[str, str] = {}
@@ -49,12 +53,13 @@ class Judge:
         return check.totals
 
     def _run(self, checks: Sequence[Check], doing: str = "looking for the cause in") -> None:
+        device = self._weights.device.type
         with torch.inference_mode():
             for index, stage in enumerate(self._stages):
                 if busy := [check for check in checks if index in check.stages]:
                     self._progress(f"{doing} {stage.title}")
-                    for check in busy:
-                        check.judge_stage(index, self._weights.device.type)
+                    for group in _groups(busy, index, ROOM * rows_at_once(stage, device)):
+                        side_by_side([check.judge_stage(index, device) for check in group])
                     self._weights.next_layer()
 
     def _taps(self, run: Run) -> Taps:
@@ -110,3 +115,15 @@ class Judge:
             outcome.gains_shown, outcome.blunt = coverage.gains_shown(check), coverage.blunt_taps(check)
         Diagnosis(check, self._nodes, hypotheses).report(outcome, waived_stages)
         return outcome
+
+
+def _groups(checks: Sequence[Check], index: int, room: int) -> list[list[Check]]:
+    """Checks whose rows in a stage fit in `room` together. One with more rows than that runs alone."""
+    rows = {check: check.rows_of(index) for check in checks}
+    groups: list[list[Check]] = []
+    for check in checks:
+        group = next((group for group in groups if sum(map(rows.__getitem__, (*group, check))) <= room), [])
+        if not group:
+            groups.append(group)
+        group.append(check)
+    return groups

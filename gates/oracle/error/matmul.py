@@ -1,7 +1,8 @@
 """Matmuls against dense and routed weights, with the rounding of each precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,9 +41,12 @@ class _Operand:
     constant: Tensor  # [..., 1]
     least: float  # times the squared result: equal weights round alike, so their errors need not average out
 
-    def take(self, rows: Tensor) -> "_Operand":
-        peak = None if self.by_peak is None else self.by_peak[rows]
-        return _Operand(self.value[rows], self.by_square[rows], peak, self.by_result, self.constant[rows], self.least)
+    def product(self, y: Tensor, by_square: Tensor, by_peak: Tensor | None = None) -> Estimate:
+        """From the sums over K of this operand's parts."""
+        variance = by_square + y.square() * self.by_result + self.constant
+        if by_peak is not None:
+            variance += by_peak
+        return Estimate(y, variance.maximum(y.square() * self.least) if self.least > self.by_result else variance)
 
 
 def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
@@ -71,37 +75,70 @@ def _operand(x: Estimate, stored: str, precision: Precision) -> _Operand:
     return _Operand(x.value, by_square, by_peak, result, constant, one_rounding(operands))
 
 
-def weighted(variance: Tensor, squares: Tensor) -> Tensor:
-    """variance @ squares.T in f32, each row scaled into its range."""
+def _in_f32(variance: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row scaled into f32's range, and its scale."""
     scale = variance.amax(-1, keepdim=True).clamp(min=1e-300)
-    return ((variance / scale).float() @ squares.mT) * scale
+    return (variance / scale).float(), scale
 
 
-def _product(x: _Operand, matrix: Matrix) -> Estimate:
-    y = x.value @ matrix.value.mT
-    variance = weighted(x.by_square, matrix.squares) + y.square() * x.by_result + x.constant
-    if x.by_peak is not None:
-        variance += weighted(x.by_peak, matrix.block_peaks)
-    return Estimate(y, variance.maximum(y.square() * x.least) if x.least > x.by_result else variance)
+def weighted(variance: Tensor, squares: Tensor) -> Tensor:
+    """variance @ squares.T, in f32."""
+    scaled, scale = _in_f32(variance)
+    return (scaled @ squares.mT) * scale
+
+
+class Activations(NamedTuple):
+    """The input of a matmul: x [R, K] or, for the experts in `chosen` [R, used], also [R, used, K]."""
+
+    x: Estimate
+    precision: Precision
+    chosen: Tensor | None = None
 
 
 def linear(x: Estimate, weights: Weights, name: str, precision: Precision) -> Estimate:
     """x [R, K] times the matrix [N, K]."""
-    x = quantized_input(x, weights.model, name, precision.working)
-    operand = _operand(x, weights.model.tensors[name].type, precision)
-    return concat([_product(operand, block) for block in weights.row_blocks(name)], -1)
+    return multiply([Activations(x, precision)], weights, name)[0]
 
 
 def routed(x: Estimate, chosen: Tensor, weights: Weights, name: str, precision: Precision) -> Estimate:
     """x [R, K], or [R, used, K], times the matrix of each expert in chosen [R, used]: [R, used, N]."""
-    rows = quantized_input(x, weights.model, name, precision.working, chosen).map(lambda t: t.flatten(0, -2))
-    operand = _operand(rows, weights.model.tensors[name].type, precision)
+    return multiply([Activations(x, precision, chosen)], weights, name)[0]
 
-    def product(index: Tensor, matrix: Matrix) -> list[Tensor]:
-        y = _product(operand.take(index), matrix)
-        return [y.value, y.variance]
 
-    return Estimate(*by_expert(product, len(rows.value), chosen, weights, name))
+def multiply(inputs: Sequence[Activations], weights: Weights, name: str) -> list[Estimate]:
+    """`linear`, or `routed`, of each input, with one decoding of the weights for all."""
+    operands = []
+    for x, precision, chosen in inputs:
+        x = quantized_input(x, weights.model, name, precision.working, chosen)
+        if chosen is not None and x.value.ndim == 2:
+            x = x[:, None]
+        operands.append(_operand(x, weights.model.tensors[name].type, precision))
+    if choices := [chosen for _, _, chosen in inputs if chosen is not None]:
+        return _routed(operands, torch.cat(choices), weights, name)
+    blocks = [[_product(x, block) for x in operands] for block in weights.row_blocks(name)]
+    return [concat(parts, -1) for parts in zip(*blocks, strict=True)]
+
+
+def _product(x: _Operand, matrix: Matrix) -> Estimate:
+    by_peak = None if x.by_peak is None else weighted(x.by_peak, matrix.block_peaks)
+    return x.product(x.value @ matrix.value.mT, weighted(x.by_square, matrix.squares), by_peak)
+
+
+def _routed(operands: Sequence[_Operand], chosen: Tensor, weights: Weights, name: str) -> list[Estimate]:
+    """The operands are [R, 1 or used, K]. The loop over experts is long, so it takes all their rows, and only sums."""
+    variances = [[x.by_square for x in operands]]
+    if any(x.by_peak is not None for x in operands):
+        variances.append([torch.zeros_like(x.value[..., ::32]) if x.by_peak is None else x.by_peak for x in operands])
+    scaled, scales = zip(*(_in_f32(torch.cat(parts)) for parts in variances), strict=True)
+    values, squares, *peaks = (x.flatten(0, 1) for x in (torch.cat([x.value for x in operands]), *scaled))
+
+    def sums(index: Tensor, matrix: Matrix) -> list[Tensor]:
+        by_peak = (x[index] @ matrix.block_peaks.mT for x in peaks)
+        return [values[index] @ matrix.value.mT, squares[index] @ matrix.squares.mT, *by_peak]
+
+    y, *summed = by_expert(sums, len(values), chosen, weights, name)
+    parts = (x.split([len(x.value) for x in operands]) for x in (y, *map(torch.mul, summed, scales)))
+    return [operand.product(*own) for operand, *own in zip(operands, *parts, strict=True)]
 
 
 def by_expert(

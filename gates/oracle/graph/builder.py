@@ -5,7 +5,7 @@ from typing import Any
 
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.graph import history
-from tapgate.gates.oracle.graph.nodes import Node, Op, OpKind, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Matmul, Node, Op, OpKind, Role, Stage
 from tapgate.model.spec import Spec
 
 # llama.cpp gives some of the draft's taps other names than the trunk's.
@@ -83,12 +83,12 @@ class Layer:
 
     def linear(self, op: str, x: Node, matrix: str, width: int, **fields: Any) -> Node:
         fields = {"kind": OpKind.PROJECTION, "weight": matrix} | fields
-        return self.tap(op, lambda c, x: c.linear(x, matrix), x, shape=width, **fields)
+        return self.tap(op, Matmul(matrix), x, shape=width, **fields)
 
     def experts(self, op: str, x: Node, chosen: Node, matrices: str, width: int) -> Node:
         """A matmul with the matrix of each chosen expert."""
         fields = {"shape": (*chosen.shape, width), "role": Role.PER_EXPERT, "kind": OpKind.EXPERTS, "weight": matrices}
-        return self.tap(op, lambda c, x, chosen: c.routed(x, chosen.value, matrices), x, chosen, **fields)  # type: ignore[arg-type]
+        return self.tap(op, Matmul(matrices), x, chosen, **fields)  # type: ignore[arg-type]
 
     def add(self, op: str, a: Node, b: Node, **fields: Any) -> Node:
         return self.tap(op, lambda c, a, b: c.math.add(a, b), a, b, kind=OpKind.SUM, **fields)

@@ -82,6 +82,16 @@ class Context:
         return self.math.routed(x, chosen, self.weights, self.named(matrices))
 
 
+@dataclass(frozen=True)
+class Matmul:
+    """An op that is one matmul: with a matrix, or with that of each chosen expert."""
+
+    matrix: str
+
+    def __call__(self, c: Context, x: Estimate, chosen: Estimate | None = None) -> Estimate:
+        return c.linear(x, self.matrix) if chosen is None else c.routed(x, chosen.value, self.matrix)
+
+
 class Role(Enum):
     """How a node's tap is read and judged."""
 
@@ -149,12 +159,16 @@ class Node:
         return [(name, chunk) for name in self.inputs] + (self.reach(chunk) if self.reach else [])
 
     def evaluate(self, c: Context, *inputs: Estimate) -> Estimate:
-        """`compute`, in this op's own precision. An op whose type differs from the rest first casts its inputs."""
+        """`compute`, in this op's own precision."""
+        c, inputs = self.in_own_precision(c, inputs)
+        return self.compute(c, *inputs)
+
+    def in_own_precision(self, c: Context, inputs: tuple[Estimate, ...]) -> tuple[Context, tuple[Estimate, ...]]:
+        """What `compute` is given. An op whose type differs from the rest first casts its inputs."""
         if (own := c.precision.of_op(self.name, *self.aliases)) is c.precision:
-            return self.compute(c, *inputs)
+            return c, inputs
         c = replace(c, precision=own)
-        plain = [type(x) is Estimate and x.value.is_floating_point() for x in inputs]
-        return self.compute(c, *(c.math.cast(x) if cast else x for x, cast in zip(inputs, plain, strict=True)))
+        return c, tuple(c.math.cast(x) if type(x) is Estimate and x.value.is_floating_point() else x for x in inputs)
 
     def shows_at(self, chunk: RowChunk) -> bool:
         """Whether a step's tap covers this chunk. A state's tap is at the step's first chunk or at its last."""

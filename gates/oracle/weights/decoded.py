@@ -32,7 +32,7 @@ class Matrix:
     @cached_property
     def squares(self) -> Tensor:
         """In float32, which is plenty for a variance."""
-        return self.value.float().square()
+        return self.value.float().square_()
 
     @cached_property
     def block_peaks(self) -> Tensor:
