@@ -63,7 +63,7 @@ class Check:
 
     def _judge_node(self, stage: Stage, node: Node, chunks: Sequence[RowChunk]) -> Task:
         judged = [chunk for chunk in chunks if (node.name, chunk) in self.plan.targets]
-        taps = [[evaluator.tap(node.name, chunk) for chunk in judged] for evaluator in self.evaluators]
+        taps = [evaluator.taps(node.name, judged) for evaluator in self.evaluators]
         rows = {chunk: 1 if node.state else min(len(side[i].value) for side in taps) for i, chunk in enumerate(judged)}
         tails = rows if node.role is Role.HEAD else None
         calls = [evaluator.calls(stage, node, chunks, tails) for evaluator in self.evaluators]

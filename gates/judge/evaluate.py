@@ -57,13 +57,13 @@ class Evaluator:
                 self._values[node.name, chunk, None] = part
         return {chunk: parts[chunk] for chunk in sorted(parts, key=lambda chunk: chunk.index)}
 
-    def tap(self, name: str, chunk: RowChunk) -> Estimate:
-        """The run's own tap, kept if a later op needs it."""
-        item = (name, chunk, self.plan.taps)
-        value = self._values.get(item) or self.plan.taps.read(name, chunk)
-        if self._uses[item]:
-            self._values[item] = value
-        return value
+    def taps(self, name: str, chunks: Sequence[RowChunk]) -> list[Estimate]:
+        """The run's own tap at each chunk, kept if a later op needs it."""
+        taps = self.plan.taps
+        unread = [chunk for chunk in chunks if (name, chunk, taps) not in self._values]
+        read = dict(zip(unread, taps.read_all(name, unread), strict=True))
+        self._values |= {(name, chunk, taps): value for chunk, value in read.items() if self._uses[name, chunk, taps]}
+        return [read.get(chunk) or self._values[name, chunk, taps] for chunk in chunks]
 
     def _take(self, item: Input) -> Estimate:
         name, chunk, taps = item

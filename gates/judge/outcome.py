@@ -45,7 +45,7 @@ class Score:
                 step=step,
                 row=first_row + row,
                 relative=float(relative.max()),
-                reach=float(np.nan_to_num((band + error) / norm, nan=np.inf, posinf=np.inf).min()),
+                reach=float(np.fmin.reduce((band + error) / norm, initial=np.inf)),
                 rows=int(compared.sum()),
                 failing=int((ratio > 1).sum()),
                 conclusive_rows=int((band < pins.GROSS_FAULT * scale).sum()),

@@ -1,6 +1,8 @@
 """A source's taps in the oracle's terms: by chunk, in float64, in the node's shape."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -41,11 +43,26 @@ class Taps:
 
     def read(self, name: str, chunk: RowChunk) -> Estimate:
         """The tap, with the variance of its own type if that is coarser than f32. A head may give its last row only."""
-        assert chunk.step is not None
+        return self.read_all(name, [chunk])[0]
+
+    def read_all(self, name: str, chunks: Sequence[RowChunk]) -> list[Estimate]:
+        """The tap at each chunk. Rows of one type are uploaded together."""
         node = self._nodes[name][0]
+        found = []
+        for _, alike in itertools.groupby((self._rows(node, chunk) for chunk in chunks), _kind):
+            taps = list(alike)
+            if len(taps) == 1 or node.state:
+                found += [self._uploaded(node, tap) for tap in taps]
+            else:
+                found += self._uploaded(node, torch.cat(taps)).split([len(tap) for tap in taps])
+        return found
+
+    def _rows(self, node: Node, chunk: RowChunk) -> Tensor:
+        assert chunk.step is not None
         tap = self._whole(chunk.step, node)
-        if not node.state and len(tap) > 1:
-            tap = tap[chunk.offset : chunk.offset + chunk.rows]
+        return tap if node.state or len(tap) == 1 else tap[chunk.offset : chunk.offset + chunk.rows]
+
+    def _uploaded(self, node: Node, tap: Tensor) -> Estimate:
         value = upload(tap, self._device).double()
         if node.role is Role.CHOICE:
             return Estimate.exact(value.nan_to_num().clamp(0, self._spec.experts - 1).long())
@@ -76,6 +93,10 @@ class Taps:
             self.problems[step, node.name] = problem
             return torch.full(shape, math.nan)
         return tap.reshape(shape)
+
+
+def _kind(tap: Tensor) -> tuple[torch.dtype, torch.device]:
+    return tap.dtype, tap.device
 
 
 def _misshapen(found: tuple[int, ...], wanted: tuple[int, ...]) -> str | None:

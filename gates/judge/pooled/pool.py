@@ -88,9 +88,9 @@ class Sums:
 
     def __init__(self, terms: Terms, channels_span_heads: bool) -> None:
         self.terms = terms
-        self._dims = (0,) if channels_span_heads else (0, 1)
+        self._dims = (1,) if channels_span_heads else (1, 2)
         self._rows: list[Tensor] = []
-        self._channels: Tensor | int = 0
+        self._channels: Tensor | None = None
         self._where: list[tuple[int, int, int]] = []
         self._experts: list[Tensor] = []
 
@@ -98,8 +98,10 @@ class Sums:
         """`rows` are from `places`."""
         self._where += rows
         self._experts += [] if experts is None else [experts]
-        self._rows.append(torch.stack([x.sum(2) for x in quantities]))
-        self._channels = self._channels + torch.stack([x.sum(self._dims).flatten() for x in quantities])
+        stacked = torch.stack(quantities)
+        self._rows.append(stacked.sum(3))
+        channels = stacked.sum(self._dims).flatten(1)
+        self._channels = channels if self._channels is None else self._channels + channels
         self.head_width = quantities[0].shape[2]
 
     @cached_property
@@ -109,7 +111,7 @@ class Sums:
 
     @cached_property
     def channels(self) -> np.ndarray:
-        assert isinstance(self._channels, Tensor)
+        assert self._channels is not None
         return self._channels.cpu().numpy()
 
     @cached_property
@@ -154,7 +156,7 @@ class Sums:
         self, test: str, found: Fit | Sizes, limits: np.ndarray | float, where: Callable[[int], str], subject: str = ""
     ) -> Measure:
         """The group that is furthest towards its limit."""
-        limits = np.nan_to_num(np.broadcast_to(limits, found.size.shape), nan=math.inf, posinf=math.inf)
+        limits = np.fmin(limits, np.full(found.size.shape, math.inf))  # NaN is no limit
         at = int((np.abs(found.size) / limits).argmax())
         step, rows = int(self.places[0, 0]), len(self._where)
         explained = float(found.explained[at]) / rows

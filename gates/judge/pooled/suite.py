@@ -1,5 +1,6 @@
 """All pooled tests of one run, fed a batch of rows at a time and settled as each stage ends."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from tapgate.gates.judge.runs import Run
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.nodes import Key, Node, OpKind, Role
 from tapgate.gates.oracle.graph.timeline import RowChunk
+from tapgate.gates.oracle.weights import upload
 
 Path = tuple[str, bool]  # the precision of some rows, and whether they were decoded
 
@@ -97,9 +99,7 @@ class PooledTests:
             if self._probes and self._probes.wants((node.name, chunk)):
                 self._judged[node.name, chunk] = _Judged(residual[own], difference.value[own], band[own])
         for path, slices in by_path.items():
-            chosen: slice | Tensor = slice(None)
-            if len(by_path) > 1:
-                chosen = torch.cat([torch.arange(own.start, own.stop) for own in slices.values()]).to(value.device)
+            chosen = _index(list(slices.values()), value.device)
             self._add(node, path, {chunk: rows[chunk] for chunk in slices}, residual[chosen], value[chosen])
 
     def finish(self, index: int) -> None:
@@ -163,7 +163,9 @@ class PooledTests:
         if name is None:
             return None
         taps = self._plan.taps
-        return torch.cat([(taps.read(name, c) if taps.has(name, c) else self._latest[name][c]).value for c in chunks])
+        tapped = [chunk for chunk in chunks if taps.has(name, chunk)]
+        read = dict(zip(tapped, taps.read_all(name, tapped), strict=True))
+        return torch.cat([(read.get(chunk) or self._latest[name][chunk]).value for chunk in chunks])
 
     def _project(self, probe: FaultProbe, node: Node, moves: Mapping[RowChunk, Tensor]) -> None:
         if node.role is Role.BLOCKS:
@@ -203,6 +205,13 @@ class PooledTests:
 
     def _note_gain(self, op: Node, reach: float) -> None:
         self.gains_shown[op.name] = min(CURVATURE * reach, self.gains_shown.get(op.name, math.inf))
+
+
+def _index(runs: Sequence[slice], device: torch.device) -> slice | Tensor:
+    """The rows of these runs. If they adjoin, it is a slice, which copies nothing."""
+    if all(first.stop == second.start for first, second in itertools.pairwise(runs)):
+        return slice(runs[0].start, runs[-1].stop)
+    return upload(torch.cat([torch.arange(run.start, run.stop) for run in runs]), device)
 
 
 def _mixes_experts(node: Node) -> bool:
