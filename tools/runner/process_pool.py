@@ -8,11 +8,21 @@ import traceback
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tapgate.model.errors import TapgateError
 
+if TYPE_CHECKING:
+    from tapgate.model.file import ModelFile
+
+PARALLEL_BYTES = 256 << 20
+
 Result = TypeVar("Result")
+
+
+def is_small(model: "ModelFile") -> bool:
+    """Whether each of several processes may load the model for itself."""
+    return sum(tensor.nbytes for tensor in model.tensors.values()) <= PARALLEL_BYTES
 
 
 def _follow(parent: int) -> None:

@@ -25,7 +25,8 @@ from tapgate.tools.cli.report_output import Output, report_options
 from tapgate.tools.cli.server_options import server_options
 from tapgate.tools.evidence.record import RecordWriter
 from tapgate.tools.runner.lock import gpu_lock
-from tapgate.tools.runner.process_pool import in_parallel
+from tapgate.tools.runner.precompile import precompile
+from tapgate.tools.runner.process_pool import in_parallel, is_small
 from tapgate.tools.runner.watchdog import time_limit
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from tapgate.model.file import ModelFile
 
 GPU_TIME_LIMIT = 1800
-PARALLEL_BYTES = 256 << 20  # each gate loads the model for itself
 SECONDS = click.IntRange(0, 10**7)
 
 
@@ -57,8 +57,7 @@ def _awkward_model(device: Device) -> Iterator[Path]:
 
 def _may_run_in_parallel(request: "Request", limit: int) -> bool:
     """The interpreter uses one core, so there the gates run in parallel, unless time or memory is tight."""
-    small = sum(tensor.nbytes for tensor in request.model.tensors.values()) <= PARALLEL_BYTES
-    return small and not request.device.is_gpu and not limit and request.host_memory is None
+    return is_small(request.model) and not request.device.is_gpu and not limit and request.host_memory is None
 
 
 def _sendable_job(request: "Request") -> Callable[[str], GateResult]:
@@ -177,5 +176,7 @@ def command(
     with_awkward = "mutants" in names or (embedded and ("taps" in names or "schedule" in names))
     with gpu_lock(chosen, wait, notice), _awkward_model(chosen) if with_awkward else nullcontext() as awkward:
         request = replace(request, awkward=awkward)
+        if engine_gates:
+            precompile(request)
         _run(names, request, limit, report, output, end)
     sys.exit(end())

@@ -1,0 +1,110 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tapgate.gates.request import Request
+from tapgate.model.device import INTERPRETER, Device
+from tapgate.model.errors import BadInput
+from tapgate.model.file import open_model
+from tapgate.refsets.defaults import MODEL
+from tapgate.tools.runner import precompile, process_pool
+
+GPU = Device("cuda:0", "a GPU")
+
+# Prints how many kernels the workers ask for, that count after a part of the taps gate with another setup, and whether
+# the first two kernels are in the disk cache.
+AFTERWARDS = """
+import triton
+from tapgate.gates.taps import bitwise
+from tapgate.model.device import INTERPRETER
+from tapgate.model.engine.config import EngineConfig
+from tapgate.model.engine.engine import Engine
+from tapgate.model.file import open_model
+from tapgate.refsets.defaults import MODEL
+from tapgate.tools.compile_check import compiling
+from tapgate.tools.runner.compile_worker import launch_passes
+
+asked, hits, do_compile = set(), [], triton.JITFunction._do_compile
+triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+
+def first_two(kernel, key, *rest):
+    asked.add((kernel.__name__, key))
+    return do_compile(kernel, key, *rest) if len(hits) < 2 else None
+
+triton.JITFunction._do_compile = first_two
+with compiling(90):
+    launch_passes(open_model(MODEL))
+    ahead = len(asked)
+    list(bitwise.clauses(Engine(open_model(MODEL), EngineConfig(ctx=67, slots=2, depth=4), INTERPRETER), 0))
+print(ahead, len(asked), *hits)
+"""
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    """A request, and the progress lines that it is given."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setenv(precompile.JOBS, "2")
+    lines = []
+    return Request(open_model(MODEL), GPU, progress=lines.append), lines
+
+
+def test_workers_leave_in_the_disk_cache_what_a_gate_asks_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    for number in range(2, 1000):  # as if other workers had taken all but two
+        (tmp_path / str(number)).touch()
+    notices = []
+    precompile.run_workers(2, [90, tmp_path, MODEL, ""], notices.append)
+    assert notices == [] and len(list(tmp_path.glob("cache/*/*.cubin"))) == 2
+
+    command = [sys.executable, "-P", "-c", AFTERWARDS]
+    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    ahead, in_all, *hits = done.stdout.split()
+    assert int(in_all) == int(ahead) > 50 and hits == ["True", "True"]
+
+
+def test_workers_are_given_the_gpu_and_both_models(on_a_gpu, monkeypatch, tmp_path):
+    runs = []
+    monkeypatch.setattr(precompile, "run_workers", lambda count, arguments, notice: runs.append((count, *arguments)))
+    precompile.precompile(replace(on_a_gpu[0], awkward=tmp_path))
+    [(count, capability, _claims, *models)] = runs
+    assert (count, capability, models) == (2, 89, [MODEL, "", tmp_path, ""])
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [("echo no ptxas; exit 3", "exit code 3; no ptxas"), ("exec sleep 600", "stopped after"), (None, "No such file")],
+)
+def test_a_failure_is_only_a_notice(script, said, on_a_gpu, monkeypatch, tmp_path):
+    request, lines = on_a_gpu
+    python = tmp_path / "python"
+    if script:
+        python.write_text(f"#!/bin/sh\n{script}\n")
+        python.chmod(0o755)
+    if said == "stopped after":
+        monkeypatch.setattr(precompile, "LIMIT_SECONDS", 0)
+    monkeypatch.setattr(sys, "executable", str(python))
+    precompile.precompile(request)
+    assert "not compiled ahead" in lines[-1] and said in lines[-1]
+
+
+def test_nothing_starts_unless_asked_for_on_a_gpu_with_a_small_model(on_a_gpu, monkeypatch):
+    request, lines = on_a_gpu
+    monkeypatch.setattr(precompile, "run_workers", lambda *_: lines.append("started"))
+    precompile.precompile(replace(request, device=INTERPRETER))
+    monkeypatch.setattr(process_pool, "PARALLEL_BYTES", 0)
+    precompile.precompile(request)
+    monkeypatch.delenv(precompile.JOBS)
+    precompile.precompile(request)
+    assert lines == [f"{precompile.JOBS} is ignored, because the model is too large for each process to load"]
+
+
+def test_a_count_that_is_no_number_is_refused(on_a_gpu, monkeypatch):
+    monkeypatch.setenv(precompile.JOBS, "many")
+    with pytest.raises(BadInput, match="must be a number of processes, not 'many'"):
+        precompile.precompile(on_a_gpu[0])

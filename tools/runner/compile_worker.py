@@ -1,0 +1,69 @@
+"""One of `precompile`'s processes. It goes through an engine's passes with no GPU, and compiles its share of them.
+
+Its arguments are a compute capability, a folder that the processes share, and each model with its draft's file or "".
+"""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from tapgate.kernels.runtime import tiles
+from tapgate.kernels.runtime.launch import Launch, intercept
+from tapgate.model.device import INTERPRETER
+from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig
+from tapgate.model.engine.engine import Engine
+from tapgate.model.file import ModelFile, open_model
+from tapgate.model.generate.sampling_params import Sampling
+from tapgate.model.generate.speculative import Decoder, NotFinite
+from tapgate.model.taps.stepper import Tapper
+from tapgate.tools.compile_check import compiling
+
+
+def launch_passes(model: ModelFile) -> None:
+    """A tapped prefill, and passes of every number of rows in a tile. Lengths and slots ask for no other kernels."""
+    setup = EngineConfig(ctx=256, slots=tiles.DECODE_ROWS, depth=DEFAULT_DEPTH * model.spec.has_draft)
+    with closing(Engine(model, setup, INTERPRETER)) as engine:
+        tapper, decoder = Tapper(engine), Decoder(engine)
+        tapper.trunk(0, [0, 0], "prefill")
+        if engine.draft:
+            tapper.draft("prefill")
+        engine.buffers["sampling.kept"].fill_(1)
+        for slots in range(1, setup.slots + 1):
+            for depth in {0, setup.depth}:
+                for slot in range(slots):
+                    decoder.start(slot, [0], Sampling(temperature=1.0, top_k=0))
+                with suppress(NotFinite):  # nothing ran, so there are no results
+                    decoder.step({slot: decoder.kind_for(slot, depth) for slot in range(slots)}, depth)
+
+
+@contextmanager
+def own_share(claims: Path) -> Iterator[None]:
+    """Drop the launches that another process has claimed. All meet them in one order, so a number names each form."""
+    mine: dict[Hashable, bool] = {}
+
+    def claimed(number: int) -> bool:
+        with suppress(FileExistsError):
+            (claims / str(number)).touch(exist_ok=False)
+            return True
+        return False
+
+    def only_mine(call: Launch, proceed: Callable[[Launch], None]) -> None:
+        form = (call.kernel, *(argument is None for argument in call.args), *call.keywords.items())
+        if form not in mine:
+            mine[form] = claimed(len(mine))
+        if mine[form]:
+            proceed(call)
+
+    with intercept(only_mine):
+        yield
+
+
+def main(capability: str, claims: str, *paths: str) -> None:
+    with compiling(int(capability)), own_share(Path(claims)):
+        for path, draft in zip(paths[::2], paths[1::2], strict=True):
+            launch_passes(open_model(path, draft or None))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
