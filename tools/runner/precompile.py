@@ -36,7 +36,9 @@ def precompile(request: "Request") -> None:
     import torch
 
     major, minor = torch.cuda.get_device_capability(request.device.name)
-    models = [request.model.path, request.model.draft_path or "", *([request.awkward, ""] if request.awkward else [])]
+    models: list[Path | str] = [request.model.path, request.model.draft_path or ""]
+    if request.awkward:
+        models += [request.awkward, ""]
     request.progress(f"compiling kernels in {jobs} processes")
     try:
         with tempfile.TemporaryDirectory(prefix="tapgate-") as claims:
