@@ -25,13 +25,13 @@ from tapgate.gates.oracle.weights import Weights
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 
-ROOM = 2  # batches of rows that are computed side by side: as many as one comparison with a reference takes
+BATCHES_SIDE_BY_SIDE = 2  # of rows: as many as one comparison with a reference takes
 
 
 class Judge:
     """Holds taps to one model's oracle. It can be used again, and keeps a small model's decoded weights."""
 
-    GPU_BYTES = 2 << 30  # to leave free for it on a GPU
+    GPU_BYTES = 3 << 30  # to leave free for it on a GPU; docs/method.md has its peak
 
     def __init__(self, model: ModelFile, device: str = "cpu", progress: Callable[[str], None] | None = None) -> None:
         self._spec, self._weights = model.spec, Weights(model, device)
@@ -58,7 +58,7 @@ class Judge:
             for index, stage in enumerate(self._stages):
                 if busy := [check for check in checks if index in check.stages]:
                     self._progress(f"{doing} {stage.title}")
-                    for group in _groups(busy, index, ROOM * rows_at_once(stage, device)):
+                    for group in _groups(busy, index, BATCHES_SIDE_BY_SIDE * rows_at_once(stage, device)):
                         side_by_side([check.judge_stage(index, device) for check in group])
                     self._weights.next_layer()
 
@@ -117,12 +117,12 @@ class Judge:
         return outcome
 
 
-def _groups(checks: Sequence[Check], index: int, room: int) -> list[list[Check]]:
-    """Checks whose rows in a stage fit in `room` together. One with more rows than that runs alone."""
+def _groups(checks: Sequence[Check], index: int, most_rows: int) -> list[list[Check]]:
+    """Checks that together have at most `most_rows` in a stage. One with more than that runs alone."""
     rows = {check: check.rows_of(index) for check in checks}
     groups: list[list[Check]] = []
     for check in checks:
-        group = next((group for group in groups if sum(map(rows.__getitem__, (*group, check))) <= room), [])
+        group = next((group for group in groups if sum(map(rows.__getitem__, (*group, check))) <= most_rows), [])
         if not group:
             groups.append(group)
         group.append(check)
