@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tapgate.kernels.formats.packed import Packed
 from tapgate.model.engine.layers import Experts
 
 
@@ -28,12 +27,16 @@ def try_cache(blocks: Sequence[Experts], chosen: torch.Tensor) -> CacheTrial:
     before, wrong = cache.counts.tolist(), 0
     for block, count in ((0, experts), (0, experts), (1, experts // 2), (0, experts)):
         held = blocks[block].fetched(chosen[:count])
-        wrong += sum(not all(_holds(matrix, i) for matrix in (held.gate, held.up, held.down)) for i in range(count))
+        wrong += sum(not _holds(held, expert) for expert in range(count))
     hits, misses, evictions = (new - old for old, new in zip(before, cache.counts.tolist(), strict=True))
     return CacheTrial(hits, misses, evictions, wrong)
 
 
-def _holds(matrix: Packed, expert: int) -> bool:
-    assert matrix.entry_of is not None
-    words = matrix.words.view(len(matrix.entry_of), -1)[expert]
-    return np.array_equal(matrix.source[int(matrix.entry_of[expert]), : len(words)].cpu().numpy(), words.numpy())
+def _holds(held: Experts, expert: int) -> bool:
+    for matrix in (held.gate, held.up, held.down):
+        assert matrix.entry_of is not None
+        words = matrix.words.view(len(matrix.entry_of), -1)[expert]
+        entry = matrix.source[int(matrix.entry_of[expert]), : len(words)]
+        if not np.array_equal(entry.cpu().numpy(), words.numpy()):
+            return False
+    return True
