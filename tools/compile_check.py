@@ -24,7 +24,7 @@ from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
 from tapgate.model.files.gguf.types import TYPES
 from tapgate.model.generate.sampling_params import Sampling
-from tapgate.model.generate.speculative import DRAFTED, Decoder, NotFinite
+from tapgate.model.generate.speculative import Decoder, NotFinite
 from tapgate.tools.fixture import PRESETS, Recipe, resized, write_fixture
 
 # The most that one block may use, by compute capability.
@@ -71,15 +71,18 @@ def full_width_model(path: Path, kind: str | None) -> ModelFile:
     return open_model(path)
 
 
-def launch_everything(model: ModelFile, cached: bool) -> None:
-    """A prefill and a drafted pass, sampled with no top-k. Nothing runs, so the results are not there to be read."""
-    setup = EngineConfig(ctx=256, depth=2, n_cpu_moe=int(cached), cached_experts=cached * model.spec.experts)
-    engine = Engine(model, setup, INTERPRETER)
-    engine.buffers["sampling.kept"].fill_(1)
-    decoder = Decoder(engine)
-    decoder.start(0, [1, 2, 3], Sampling(temperature=1.0, top_k=0))
+def launch_sampled_pass(decoder: Decoder, slots: int, depth: int) -> None:
+    """A prefill in each slot, then one pass, sampled with no top-k. Nothing runs, so there are no results to read."""
+    decoder.engine.buffers["sampling.kept"].fill_(1)
+    for slot in range(slots):
+        decoder.start(slot, [1, 2, 3], Sampling(temperature=1.0, top_k=0))
     with suppress(NotFinite):
-        decoder.step({0: DRAFTED})
+        decoder.step({slot: decoder.kind_for(slot, depth) for slot in range(slots)}, depth)
+
+
+def launch_everything(model: ModelFile, cached: bool) -> None:
+    setup = EngineConfig(ctx=256, depth=2, n_cpu_moe=int(cached), cached_experts=cached * model.spec.experts)
+    launch_sampled_pass(Decoder(Engine(model, setup, INTERPRETER)), 1, setup.depth)
 
 
 @contextmanager

@@ -14,10 +14,9 @@ from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
-from tapgate.model.generate.sampling_params import Sampling
-from tapgate.model.generate.speculative import Decoder, NotFinite
+from tapgate.model.generate.speculative import Decoder
 from tapgate.model.taps.stepper import Tapper
-from tapgate.tools.compile_check import compiling
+from tapgate.tools.compile_check import compiling, launch_sampled_pass
 
 
 def launch_passes(model: ModelFile) -> None:
@@ -28,13 +27,9 @@ def launch_passes(model: ModelFile) -> None:
         tapper.trunk(0, [0, 0], "prefill")
         if engine.draft:
             tapper.draft("prefill")
-        engine.buffers["sampling.kept"].fill_(1)
         for slots in range(1, setup.slots + 1):
             for depth in {0, setup.depth}:
-                for slot in range(slots):
-                    decoder.start(slot, [0], Sampling(temperature=1.0, top_k=0))
-                with suppress(NotFinite):  # nothing ran, so there are no results
-                    decoder.step({slot: decoder.kind_for(slot, depth) for slot in range(slots)}, depth)
+                launch_sampled_pass(decoder, slots, depth)
 
 
 @contextmanager
