@@ -60,8 +60,7 @@ class Evaluator:
     def taps(self, name: str, chunks: Sequence[RowChunk]) -> list[Estimate]:
         """The run's own tap at each chunk, kept if a later op needs it."""
         taps = self.plan.taps
-        unread = [chunk for chunk in chunks if (name, chunk, taps) not in self._values]
-        read = dict(zip(unread, taps.read_all(name, unread), strict=True))
+        read = taps.read_all(name, [chunk for chunk in chunks if (name, chunk, taps) not in self._values])
         self._values |= {(name, chunk, taps): value for chunk, value in read.items() if self._uses[name, chunk, taps]}
         return [read.get(chunk) or self._values[name, chunk, taps] for chunk in chunks]
 

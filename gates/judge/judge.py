@@ -122,8 +122,10 @@ def _groups(checks: Sequence[Check], index: int, most_rows: int) -> list[list[Ch
     rows = {check: check.rows_of(index) for check in checks}
     groups: list[list[Check]] = []
     for check in checks:
-        group = next((group for group in groups if sum(map(rows.__getitem__, (*group, check))) <= most_rows), [])
-        if not group:
-            groups.append(group)
-        group.append(check)
+        for group in groups:
+            if sum(rows[member] for member in group) + rows[check] <= most_rows:
+                group.append(check)
+                break
+        else:
+            groups.append([check])
     return groups

@@ -43,9 +43,9 @@ class Taps:
 
     def read(self, name: str, chunk: RowChunk) -> Estimate:
         """The tap, with the variance of its own type if that is coarser than f32. A head may give its last row only."""
-        return self.read_all(name, [chunk])[0]
+        return self.read_all(name, [chunk])[chunk]
 
-    def read_all(self, name: str, chunks: Sequence[RowChunk]) -> list[Estimate]:
+    def read_all(self, name: str, chunks: Sequence[RowChunk]) -> dict[RowChunk, Estimate]:
         """The tap at each chunk. Rows of one type are uploaded together."""
         node = self._nodes[name][0]
         found = []
@@ -55,7 +55,7 @@ class Taps:
                 found += [self._uploaded(node, tap) for tap in taps]
             else:
                 found += self._uploaded(node, torch.cat(taps)).split([len(tap) for tap in taps])
-        return found
+        return dict(zip(chunks, found, strict=True))
 
     def _rows(self, node: Node, chunk: RowChunk) -> Tensor:
         assert chunk.step is not None

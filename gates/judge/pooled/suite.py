@@ -163,8 +163,7 @@ class PooledTests:
         if name is None:
             return None
         taps = self._plan.taps
-        tapped = [chunk for chunk in chunks if taps.has(name, chunk)]
-        read = dict(zip(tapped, taps.read_all(name, tapped), strict=True))
+        read = taps.read_all(name, [chunk for chunk in chunks if taps.has(name, chunk)])
         return torch.cat([(read.get(chunk) or self._latest[name][chunk]).value for chunk in chunks])
 
     def _project(self, probe: FaultProbe, node: Node, moves: Mapping[RowChunk, Tensor]) -> None:

@@ -137,7 +137,8 @@ def _routed(operands: Sequence[_Operand], chosen: Tensor, weights: Weights, name
         return [values[index] @ matrix.value.mT, squares[index] @ matrix.squares.mT, *by_peak]
 
     y, *summed = by_expert(sums, len(values), chosen, weights, name)
-    parts = (x.split([len(x.value) for x in operands]) for x in (y, *map(torch.mul, summed, scales)))
+    rows = [len(operand.value) for operand in operands]
+    parts = (total.split(rows) for total in (y, *map(torch.mul, summed, scales)))
     return [operand.product(*own) for operand, *own in zip(operands, *parts, strict=True)]
 
 
