@@ -1,5 +1,6 @@
 """`--mtp auto`: each pass takes the depth that promises the most tokens a second."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
@@ -7,6 +8,25 @@ from tapgate.model.generate.sequence import Completion
 
 MEMORY = 0.99  # the weight that a proposal's fate keeps from one pass to the next
 LEAST_TIMINGS, KEPT_TIMINGS = 2, 4  # of each depth; the quickest stands for it, since a pass is only ever held up
+SPEED_UP = 1.25  # once a depth has become this much quicker, as when a cache warms, the others are timed anew
+
+
+class _PassTimes:
+    """The time of a pass at each depth, for one number of slots."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, deque[float]] = {}
+        self._first: dict[int, float] = {}
+
+    def seconds(self, depth: int) -> float | None:
+        recent = self._recent.get(depth, ())
+        return min(recent) if len(recent) >= LEAST_TIMINGS else None
+
+    def add(self, depth: int, seconds: float) -> None:
+        self._recent.setdefault(depth, deque(maxlen=KEPT_TIMINGS)).append(seconds)
+        quickest = self.seconds(depth)
+        if quickest and self._first.setdefault(depth, quickest) > SPEED_UP * quickest:
+            self._recent, self._first = {depth: self._recent[depth]}, {depth: quickest}
 
 
 class AutoDepth:
@@ -20,21 +40,24 @@ class AutoDepth:
         self.passes_by_depth = [0] * (deepest + 1)
         self._reached = [0.0] * deepest  # proposals at each place in the chain, after only accepted ones
         self._accepted = [0.0] * deepest
-        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=KEPT_TIMINGS))
+        self._times: dict[int, _PassTimes] = defaultdict(_PassTimes)
 
     def choose(self, slots: int) -> int:
-        """For a pass of that many slots. Each depth is timed first, from the deepest down."""
-        timings = [self._seconds[slots, depth] for depth in range(self.deepest + 1)]
-        if untimed := [depth for depth, seconds in enumerate(timings) if len(seconds) < LEAST_TIMINGS]:
-            return untimed[-1]
-        rates = [tokens / min(seconds) for tokens, seconds in zip(self._expected_tokens(), timings, strict=True)]
+        """For a pass of that many slots. An untimed depth is tried if it would pay at the cost of the one below."""
+        times = self._times[slots]
+        if times.seconds(0) is None:
+            return 0
+        rates = [
+            tokens / (times.seconds(depth) or times.seconds(depth - 1) or math.inf)
+            for depth, tokens in enumerate(self._expected_tokens())
+        ]
         return rates.index(max(rates))
 
     def observe(self, completions: Sequence[Completion], seconds: float) -> None:
         """Take in one pass."""
         depth = max(len(completion.proposals) for completion in completions)
         self.passes_by_depth[depth] += 1
-        self._seconds[len(completions), depth].append(seconds)
+        self._times[len(completions)].add(depth, seconds)
         self._reached = [MEMORY * count for count in self._reached]
         self._accepted = [MEMORY * count for count in self._accepted]
         for _, tokens, proposals in completions:

@@ -10,15 +10,16 @@ from tapgate.model.generate.sequence import Completion
 RESIDENT, OFFLOADED = (1.0, 1.4, 1.8, 2.2), (1.0, 1.9, 2.9, 3.9)  # a pass's cost by depth
 
 
-def share_of_the_best(auto, rate, costs, passes, hiccups=0.0):
+def share_of_the_best(auto, rate, costs, passes, hiccups=0.0, cold=0.0):
     """Tokens a second, expected from the depths chosen, over those of the best fixed depth."""
     rng, tokens, seconds = random.Random(0), 0.0, 0.0
     expected = [sum(rate**place for place in range(depth + 1)) for depth in range(len(costs))]
-    for _ in range(passes):
+    for index in range(passes):
         depth, kept = auto.choose(1), 1
         while kept <= depth and rng.random() < rate:
             kept += 1
-        auto.observe([Completion(0, [0] * kept, [0] * depth)], costs[depth] + 50 * (rng.random() < hiccups))
+        took = costs[depth] * (1 + cold * 0.8**index) + 50 * (rng.random() < hiccups)
+        auto.observe([Completion(0, [0] * kept, [0] * depth)], took)
         tokens, seconds = tokens + expected[depth], seconds + costs[depth]
     return tokens / seconds / max(gain / cost for gain, cost in zip(expected, costs, strict=True))
 
@@ -27,6 +28,18 @@ def share_of_the_best(auto, rate, costs, passes, hiccups=0.0):
 @pytest.mark.parametrize("rate", [0.1, 0.3, 0.5, 0.7, 0.9])
 def test_it_comes_near_the_best_fixed_depth_though_some_passes_are_held_up(rate, costs):
     assert share_of_the_best(AutoDepth(3), rate, costs, 1000, hiccups=0.03) > 0.97
+
+
+@pytest.mark.parametrize("costs", [RESIDENT, OFFLOADED])
+@pytest.mark.parametrize("rate", [0.1, 0.9])
+def test_slow_first_passes_do_not_settle_the_depth(rate, costs):
+    assert share_of_the_best(AutoDepth(3), rate, costs, 1000, cold=2.0) > 0.97
+
+
+def test_a_draft_that_does_not_pay_at_depth_1_is_never_run_deeper():
+    auto = AutoDepth(3)
+    share_of_the_best(auto, 0.0, OFFLOADED, 128)
+    assert auto.passes_by_depth == [126, 2, 0, 0]
 
 
 def test_it_stops_drafting_and_starts_again_as_the_text_changes():
@@ -38,5 +51,5 @@ def test_it_stops_drafting_and_starts_again_as_the_text_changes():
 
 def test_passes_of_another_number_of_slots_are_timed_anew():
     auto = AutoDepth(3)
-    share_of_the_best(auto, 0.0, RESIDENT, 20)
-    assert (auto.choose(1), auto.choose(2)) == (0, 3)
+    share_of_the_best(auto, 1.0, RESIDENT, 20)
+    assert (auto.choose(1), auto.choose(2)) == (3, 0)

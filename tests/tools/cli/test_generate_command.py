@@ -38,7 +38,7 @@ def test_the_files_sampling_keeps_the_draft_on_and_a_seed_gives_the_same_tokens_
     assert len(deep["acceptance_by_depth"]) == 8
     assert deep["passes_by_depth"] is None
     auto = document(narrow, *flags, "--mtp", "auto")
-    assert auto["tokens"] == plain["tokens"] and auto["passes_by_depth"][2:] in ([1, 2], [2, 2])
+    assert auto["tokens"] == plain["tokens"] and min(auto["passes_by_depth"][:2]) >= 2
     assert deep["sampling"]["top_k"] == {"value": 20, "source": "general.sampling.top_k"}
 
 
