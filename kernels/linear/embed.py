@@ -36,7 +36,8 @@ def embed_kernel(
 def embed(matrix: Packed, tokens: Tensor, out: Tensor) -> None:
     """out[i] = matrix[tokens[i]]."""
     count = len(out)
-    rows, span = (pow2(min(count, 64)), pow2(matrix.units)) if INTERPRETED else (1, 32)
+    rows = pow2(min(count, 64)) if INTERPRETED else 1
+    span = min(32, cdiv(pow2(matrix.units), 2))  # a narrow model's row takes several programs, as a wide one's does
     grid = (cdiv(count, rows), cdiv(matrix.units, span))
     launch(
         embed_kernel, grid, matrix.words, matrix.table, tokens, out, count,

@@ -93,6 +93,10 @@ _AT_AWKWARD_SIZES = (
         FIRST_DECODE, needs_card=True,
     ),
     Mutant(
+        "embedding_writes_one_span", "every program of the embedding writes a row's first span",
+        "model.input_embed", edit_kernel("embed_kernel", "tl.program_id(1) * SPAN + ", ""), FIRST_TRUNK_STEP,
+    ),
+    Mutant(
         "experts_drop_their_last_unit", "the routed down projections leave out their last 32 columns",
         "ffn_moe_down-0", edit_kernel("experts_down_kernel", "place % SPAN < UNITS", "place % SPAN < UNITS - 1"),
         FIRST_DECODE,
