@@ -1,6 +1,7 @@
 """What one edited engine is put through: the real gates a part at a time, and then a run that they do not make."""
 
 import functools
+import re
 import traceback
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,6 +28,8 @@ from tapgate.model.engine.config import EngineConfig
 from tapgate.model.file import open_model
 from tapgate.model.generate.sampling_params import MODEL_CARD
 from tapgate.model.generate.speculative import NotFinite
+from tapgate.model.memory.available import OutOfMemory
+from tapgate.model.memory.placement import UnderFloor
 from tapgate.refsets.source import TapSource
 from tapgate.tools.dev.kernel_edits import Edit
 
@@ -52,6 +55,7 @@ TAPS_PARTS = [
 SAMPLING_PARTS = [("embedded", part) for part in ("filters", "texts", "distribution")]
 SCHEDULE_PARTS = [(model, "schedule") for model in ("embedded", AWKWARD)]
 PARTS = [*TAPS_PARTS, *SAMPLING_PARTS, *SCHEDULE_PARTS]
+OUT_OF_MEMORY = (MemoryError, OutOfMemory, UnderFloor)  # torch and CUDA say it in a RuntimeError
 
 
 @dataclass(frozen=True)
@@ -84,10 +88,19 @@ def try_edit(models: Models, clean: CleanResults, edit: Edit) -> tuple[str, str]
         with with_source(edit.function, edit.source):
             return _try(models, clean, parts_for(edit))
     except Exception as error:
-        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-        refused = type(error).__module__.startswith("triton") or any("triton/compiler" in file for file in files)
-        lines = str(error).strip().splitlines() or [""]
-        return ("invalid", lines[-1]) if refused else ("crashed", f"{type(error).__name__}: {lines[0]}")
+        return _status_of(error)
+
+
+def _status_of(error: Exception) -> tuple[str, str]:
+    """No kernel allocates, so a want of memory is the machine's fault and never the edit's."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    lines = str(error).strip().splitlines() or [""]
+    detail = f"{type(error).__name__}: {lines[0]}"
+    if isinstance(error, OUT_OF_MEMORY) or re.search("out of memory|allocate memory|ALLOC_FAILED", lines[0]):
+        return "out of memory", detail
+    if type(error).__module__.startswith("triton") or any("triton/compiler" in file for file in files):
+        return "invalid", lines[-1]
+    return "crashed", detail
 
 
 def _try(models: Models, clean: CleanResults, parts: Sequence[Part]) -> tuple[str, str]:

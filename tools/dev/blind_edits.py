@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # these import Triton, which has to wait until the device is 
 
 CHECKS = "tapgate.tools.dev.blind_checks"
 CLEAN_SECONDS = 1800
+MISSES = ("out of memory", "timed out", "survived")
 
 
 def _serve(pipe: Connection, device: str) -> None:
@@ -156,10 +157,10 @@ def _run_edits(
 
 
 def summary(results: list[dict[str, Any]]) -> list[str]:
-    """A crash is a catch, since it fails the gate. An edit that timed out counts as a miss."""
+    """A crash is a catch, since it fails the gate, and its error is listed. An edit with no verdict is a miss."""
     lines = [
         "{status} {number}: {where} in {function}: {old}  ->  {new}  {detail}".format(**result).rstrip()
-        for status in ("unchanged", "timed out", "survived")
+        for status in ("crashed", "unchanged", *MISSES)
         for result in sorted(results, key=lambda result: result["number"])
         if result["status"] == status
     ]
@@ -197,7 +198,7 @@ def main(
             print(json.dumps(result), file=out, flush=True)
             notice("{number} {status} in {seconds} s: {where} {detail:.100}".format(**result))
     print(*summary(results), sep="\n")
-    sys.exit(any(result["status"] in ("survived", "timed out") for result in results))
+    sys.exit(any(result["status"] in MISSES for result in results))
 
 
 if __name__ == "__main__":

@@ -4,12 +4,15 @@ import ast
 import os
 import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
+import torch
 
 from tapgate.gates.mutants.kernel_edit import source_of
 from tapgate.gates.mutants.models import AWKWARD
 from tapgate.gates.taps.suite import EXACT
+from tapgate.model.memory.available import OutOfMemory
 from tapgate.tools.dev import blind_checks, blind_edits
 from tapgate.tools.dev.blind_checks import CleanResults, Models
 from tapgate.tools.dev.kernel_edits import Edit, edits
@@ -62,6 +65,21 @@ def test_an_edit_gets_its_status(clean, monkeypatch, function, old, new, status,
     assert found[0] == status and detail in found[1]
 
 
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), "crashed"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), "out of memory"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB"), "out of memory"),
+        (OutOfMemory("the run outgrew the GPU's free memory"), "out of memory"),
+    ],
+)
+def test_a_want_of_memory_is_no_catch(monkeypatch, error, status):
+    monkeypatch.setattr(blind_checks, "run_part", mock.Mock(side_effect=error))
+    edit = Edit("sigmoid", "", "constant", "", "", source_of("sigmoid"))
+    assert blind_checks.try_edit(None, mock.MagicMock(), edit)[0] == status
+
+
 def test_a_process_lasts_from_call_to_call_and_is_replaced_after_a_hang_or_a_crash(device):
     with closing(blind_edits.Process(device)) as process:
         first = process.call(300, os.getpid)
@@ -75,8 +93,9 @@ def test_a_process_lasts_from_call_to_call_and_is_replaced_after_a_hang_or_a_cra
 
 
 def test_the_rate_counts_only_edits_that_change_a_result():
-    statuses = ["caught"] * 5 + ["crashed", "invalid", "unchanged", "survived", "timed out"]
+    statuses = ["caught"] * 5 + ["crashed", "invalid", "unchanged", "survived", "timed out", "out of memory"]
     about = {"where": "a.py:1", "function": "f", "old": "1", "new": "2", "detail": ""}
     lines = blind_edits.summary([about | {"number": n, "status": status} for n, status in enumerate(statuses)])
     assert "survived 8: a.py:1 in f: 1  ->  2" in lines
-    assert lines[-1] == "caught 6 of the 8 that change a result (75.0%)"
+    assert "crashed 5: a.py:1 in f: 1  ->  2" in lines
+    assert lines[-1] == "caught 6 of the 9 that change a result (66.7%)"
