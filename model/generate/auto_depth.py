@@ -9,6 +9,7 @@ from tapgate.model.generate.sequence import Completion
 MEMORY = 0.99  # the weight that a proposal's fate keeps from one pass to the next
 LEAST_TIMINGS, KEPT_TIMINGS = 2, 4  # of each depth; the quickest stands for it, since a pass is only ever held up
 SPEED_UP = 1.25  # once a depth has become this much quicker, as when a cache warms, the others are timed anew
+TIMINGS_LAST = 256  # passes, after which all are timed anew in any case
 
 
 class _PassTimes:
@@ -58,6 +59,8 @@ class AutoDepth:
         depth = max(len(completion.proposals) for completion in completions)
         self.passes_by_depth[depth] += 1
         self._times[len(completions)].add(depth, seconds)
+        if sum(self.passes_by_depth) % TIMINGS_LAST == 0:
+            self._times.clear()
         self._reached = [MEMORY * count for count in self._reached]
         self._accepted = [MEMORY * count for count in self._accepted]
         for _, tokens, proposals in completions:

@@ -124,7 +124,9 @@ def _why_no_proposals(text: Generation) -> str:
     if text.limit is not None and text.limit <= 2:
         return f"-n {text.limit} leaves no token for the draft to propose"
     rows = len(text.drafted_by_depth) + 1
-    return f"a drafted pass takes {rows} positions, and the prompt leaves {text.ctx - len(text.prompt)} of the context"
+    if (left := text.ctx - len(text.prompt)) < rows:
+        return f"a drafted pass takes {rows} positions, and the prompt leaves {left} of the context"
+    return "--mtp auto chose only plain passes"
 
 
 def decode(engine: Engine, job: TextJob, show: Callable[[list[Generation], int], None] | None, warm_up: bool) -> Result:

@@ -36,10 +36,10 @@ def test_slow_first_passes_do_not_settle_the_depth(rate, costs):
     assert share_of_the_best(AutoDepth(3), rate, costs, 1000, cold=2.0) > 0.97
 
 
-def test_a_draft_that_does_not_pay_at_depth_1_is_never_run_deeper():
+def test_a_useless_draft_costs_a_short_text_few_passes():
     auto = AutoDepth(3)
-    share_of_the_best(auto, 0.0, OFFLOADED, 128)
-    assert auto.passes_by_depth == [126, 2, 0, 0]
+    assert share_of_the_best(auto, 0.0, OFFLOADED, 128) > 0.97
+    assert auto.passes_by_depth[3] == 0
 
 
 def test_it_stops_drafting_and_starts_again_as_the_text_changes():

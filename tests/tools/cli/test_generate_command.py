@@ -55,6 +55,7 @@ def test_more_prompts_than_slots_stream_in_order_and_each_as_it_would_alone(narr
     ("args", "lines"),
     [
         (("--tokens", "5", "-n", "1"), ["draft: on, depth 3 at most", "no proposals, because -n 1 leaves no token"]),
+        (("--tokens", "5", "-n", "3"), ["no proposals, because --mtp auto chose only plain passes"]),
         (("--tokens", "5,6,7", "-c", "4"), ["a drafted pass takes 4 positions, and the prompt leaves 1", "is full"]),
         (("--tokens", "5,6,7", "-c", "3"), ["the context of 3 is full", "generated 1, no decode pass"]),
     ],
