@@ -55,7 +55,6 @@ class Placement:
 
     setup: EngineConfig
     plan: Plan
-    gpu_budget: int | None
     notice: str | None  # what was done to make it fit
 
 
@@ -87,7 +86,7 @@ def fit(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: in
     if shortfall := _shortfall(model, setup, budget, reserve):
         side, floor, given = shortfall
         at_budget = f" at a GPU budget of {format_size(budget.gpu)}" if side == "host" and budget.gpu else ""
-        reserved = f", {format_size(reserve)} of it for the oracle" if side == "GPU" and reserve else ""
+        reserved = f", {format_size(reserve)} of it for the gate's own buffers" if side == "GPU" and reserve else ""
         remedies = "; ".join(_remedies(model, setup, budget, reserve))
         raise UnderFloor(
             f"the {side} floor for {describe(setup)}{at_budget} is {exact_size(floor)}{reserved}, "
@@ -98,9 +97,9 @@ def fit(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: in
     left = replace(budget, gpu=None if budget.gpu is None else budget.gpu - reserve)
     chosen = _choose(model, setup, left)
     if budget.expert_cache and chosen.n_cpu_moe:
-        chosen = _with_cache(model, replace(setup, n_cpu_moe=chosen.n_cpu_moe), left) or chosen
+        chosen = _with_cache(model, chosen, setup.chunk, left) or chosen
     plan = make_plan(model, chosen)
-    return Placement(chosen, plan, budget.gpu, _notice(setup, chosen, plan, budget.expert_cache))
+    return Placement(chosen, plan, _notice(setup, chosen, plan, budget.expert_cache))
 
 
 def gpu_need(plan: Plan) -> int:
@@ -177,7 +176,7 @@ def _lengthened(setup: EngineConfig, chunk: int, fits: Callable[[EngineConfig], 
     return replace(setup, chunk=max(chunk, setup.chunk))
 
 
-def _with_cache(model: ModelFile, setup: EngineConfig, budget: MemoryBudget) -> EngineConfig | None:
+def _with_cache(model: ModelFile, setup: EngineConfig, asked_chunk: int, budget: MemoryBudget) -> EngineConfig | None:
     """Offload more than `setup` does, and give the GPU's spare memory to a cache. None if no block's experts fit it."""
     experts, pinnable = model.spec.experts, budget.host and int(HOST_SHARE * budget.host)
 
@@ -187,10 +186,10 @@ def _with_cache(model: ModelFile, setup: EngineConfig, budget: MemoryBudget) -> 
 
     offloads = _offloads(model, setup, budget.n_cpu_moe)[: (OFFLOAD_GROWTH - 1) * setup.n_cpu_moe + 1]
     offload = _largest(offloads, lambda n: _within(make_plan(model, replace(setup, n_cpu_moe=n)).host_bytes, pinnable))
-    chosen = _chunked(setup, LEAST_CHUNK, offload or setup.n_cpu_moe)
+    chosen = _chunked(setup, OFFLOAD_CHUNK, offload or setup.n_cpu_moe)
     if not (most := entries(chosen)):
         return None
-    chosen = _lengthened(chosen, setup.chunk, lambda longer: entries(longer) >= CACHE_SHARE * most)
+    chosen = _lengthened(chosen, asked_chunk, lambda longer: entries(longer) >= CACHE_SHARE * most)
     return replace(chosen, cached_experts=entries(chosen))
 
 
@@ -244,15 +243,17 @@ def _notice(asked: EngineConfig, chosen: EngineConfig, plan: Plan, cache_wanted:
     changes = []
     if chosen.n_cpu_moe:
         changes.append(
-            f"the routed experts of {chosen.n_cpu_moe} block{'s' * (chosen.n_cpu_moe > 1)} stay on the host "
+            f"the routed experts of {chosen.n_cpu_moe} layer{'s' * (chosen.n_cpu_moe > 1)} stay on the host "
             f"({format_size(plan.host_bytes)})"
         )
     if chosen.cached_experts:
         changes.append(
             f"the GPU caches {chosen.cached_experts:,} experts ({format_size(plan.items()['expert_cache'])})"
         )
-    elif chosen.n_cpu_moe and cache_wanted:
-        changes.append("there is no expert cache, as the GPU's spare memory would not hold one block's experts")
+    elif cache_wanted and chosen.n_cpu_moe:
+        changes.append("there is no expert cache, as the GPU's spare memory would not hold one layer's experts")
+    elif cache_wanted:
+        changes.append("there is no expert cache, as no experts are offloaded (--n-cpu-moe offloads some)")
     if chosen.prefill_rows < asked.prefill_rows:
         changes.append(f"prefill takes {chosen.chunk} rows at a time")
     return f"placement: {', and '.join(changes)}" if changes else None

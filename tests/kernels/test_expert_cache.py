@@ -76,7 +76,7 @@ def test_ages_do_not_overflow(b):
     assert fetcher(1, [0]) == [0] and fetcher(0, [0, 1, 3, 4]) == []
 
 
-def test_an_engine_gives_the_same_bits_through_a_cache_when_its_blocks_differ_in_type(tmp_path, device):
+def test_an_engine_gives_the_same_bits_through_a_cache_when_its_blocks_differ_in_type(b, tmp_path, device):
     types = {"blk.0.ffn_down_exps.weight": "Q6_K", "blk.1.ffn_up_exps.weight": "F16", "*": "Q8_0"}
     model = tiny_model(tmp_path / "m.gguf", types, recurrent=(True, False), expert_width=256, experts=5)
     assert len({tensor.type for name, tensor in model.tensors.items() if "_exps" in name}) == 3

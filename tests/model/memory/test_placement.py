@@ -10,7 +10,16 @@ from tapgate.model.engine.config import EngineConfig
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.memory import available
-from tapgate.model.memory.placement import MemoryBudget, UnderFloor, fit, gpu_floor, gpu_need, host_floor, place
+from tapgate.model.memory.placement import (
+    OFFLOAD_CHUNK,
+    MemoryBudget,
+    UnderFloor,
+    fit,
+    gpu_floor,
+    gpu_need,
+    host_floor,
+    place,
+)
 from tapgate.tools.fixture import tiny_model
 
 GIB = 1 << 30
@@ -87,7 +96,9 @@ def test_the_machine_sets_the_budgets_that_are_not_given(small, monkeypatch):
     gpu, floor = Device("cuda:0", "a GPU"), gpu_floor(small, EngineConfig())
     monkeypatch.setattr(available, "free_gpu_memory", lambda device: floor)
     assert place(small, EngineConfig(), MemoryBudget(), gpu).setup.n_cpu_moe == 2
-    assert place(small, EngineConfig(), MemoryBudget(gpu=80 * GIB), gpu).gpu_budget == floor
+    assert place(small, EngineConfig(), MemoryBudget(gpu=80 * GIB), gpu) == fit(
+        small, EngineConfig(), MemoryBudget(gpu=floor)
+    )
     monkeypatch.setattr(available, "free_host_memory", lambda: 1000)
     with pytest.raises(UnderFloor, match="host floor"):
         place(small, EngineConfig(), MemoryBudget(), gpu)
@@ -111,7 +122,9 @@ def test_an_expert_cache_fits_wherever_a_run_without_one_does(small, setup, spar
         assert n_cpu_moe is None or cached.setup.n_cpu_moe == plain.setup.n_cpu_moe
     else:
         assert cached.setup == plain.setup
-        assert ("no expert cache" in (cached.notice or "")) == bool(plain.setup.n_cpu_moe)
+        assert "no expert cache" in cached.notice
+        assert ("no experts are offloaded" in cached.notice) == (not plain.setup.n_cpu_moe)
+    assert cached.setup.chunk >= min(plain.setup.chunk, OFFLOAD_CHUNK)
 
 
 def test_the_full_models_cache_takes_the_spare_memory(full_size_path):
@@ -122,6 +135,7 @@ def test_the_full_models_cache_takes_the_spare_memory(full_size_path):
 
     for gpu in (8, 11.25, 15.25, 21):
         assert 0 <= gpu * GIB - gpu_need(cached(gpu).plan) < 3 << 20  # less than one more expert
+    assert [cached(11.25, host).setup.chunk for host in (16, 18)] == [2048, 1024]
     assert cached(11.25).setup.n_cpu_moe == 41 and cached(21).setup.n_cpu_moe < 20
     assert cached(11.25, host=20).plan.host_bytes <= 15 * GIB
     assert cached(32).setup == setup

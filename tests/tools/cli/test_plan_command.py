@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from click.testing import CliRunner
 
 from tapgate.model.memory import available, driver
@@ -24,6 +25,14 @@ def test_items_add_up_and_the_floor_is_exact(full_size_path):
     under = plan(*flags, "--gpu-memory", found["floor_bytes"] - 1)
     assert under.exit_code == 2 and "--parallel 1" in under.stderr
     assert json.loads(under.stdout)["floor_bytes"] == found["floor_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("budget", "said"),
+    [("11.25G", "the GPU caches 3,931 experts"), ("2.91G", "would not hold"), ("80G", "no experts are offloaded")],
+)
+def test_it_says_what_became_of_the_expert_cache(full_size_path, budget, said):
+    assert said in plan("-m", full_size_path, "--gpu-memory", budget, "--host-memory", "64G", "--expert-cache").stderr
 
 
 def test_the_default_budget_is_the_free_memory_less_the_context(small, monkeypatch):

@@ -87,6 +87,8 @@ def command(
         if as_json:
             print_json(document | {"fits": False, "error": str(refusal), "exit_code": refusal.exit_code})
         raise
+    if expert_cache and placed.notice:
+        notice(placed.notice)
     document |= _placed(placed)
     if as_json:
         print_json(document)
