@@ -6,6 +6,7 @@ from typing import Any, Literal
 from tapgate.gates.report.text import plain
 from tapgate.gates.verdict import Clause, Failure, Finding, GateResult
 from tapgate.model.device import Device
+from tapgate.model.errors import TapgateError
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Report:
     device: Device
     results: list[GateResult]
     provenance: dict[str, Any] = field(default_factory=dict)
+    refusal: TapgateError | None = None  # of the last gate, which sets the exit code
 
     @property
     def verdict(self) -> Literal["pass", "fail", "inconclusive"]:
@@ -30,7 +32,7 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        return {"pass": 0, "fail": 1, "inconclusive": 2}[self.verdict]
+        return self.refusal.exit_code if self.refusal else {"pass": 0, "fail": 1, "inconclusive": 2}[self.verdict]
 
     @property
     def findings(self) -> list[Finding]:
@@ -50,11 +52,11 @@ class Report:
 
     def document(self) -> dict[str, Any]:
         """The report as `--json` prints it."""
-        failure = self.first_failure
+        failure, error = self.first_failure, self.refusal or self.error
         return plain(
             {
                 "verdict": self.verdict,
-                **({"error": self.error, "exit_code": self.exit_code} if self.error else {}),
+                **({"error": str(error), "exit_code": self.exit_code} if error else {}),
                 "device": self.device.name,
                 "device_description": self.device.description,
                 "first_failure": asdict(failure) if failure else None,

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tapgate.kernels.formats.layouts import LAYOUTS, UNIT
-from tapgate.model.engine.config import MAX_DEPTH, EngineConfig
+from tapgate.model.engine.config import EngineConfig
+from tapgate.model.engine.runnable import check_config
 from tapgate.model.engine.weight_groups import ROUTED, Part, block_part, draft_part, outer_part
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
@@ -115,35 +116,8 @@ def _distinct(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
     return tuple(first.values())
 
 
-def runs_architecture(spec: Spec) -> bool:
-    """The engine has one residual stream, dense attention and no n-gram embedding."""
-    return not (spec.streams or spec.indexer or spec.ngram)
-
-
-def require_runnable(model: ModelFile, engine: str = "tapgate's engine") -> None:
-    if not runs_architecture(model.spec):
-        raise BadInput(
-            f"{engine} does not run {model.spec.architecture} yet; compare, dump, gate weights and gate server take it"
-        )
-    model.require_gguf(engine)
-
-
-def _check(model: ModelFile, setup: EngineConfig) -> None:
-    require_runnable(model)
-    for name, value in (("context", setup.ctx), ("number of slots", setup.slots), ("prefill chunk", setup.chunk)):
-        if value < 1:
-            raise BadInput(f"the {name} must be at least 1, not {value}")
-    if not 0 <= setup.depth <= MAX_DEPTH:
-        raise BadInput(f"the draft depth must be from 0 to {MAX_DEPTH}, not {setup.depth}")
-    if setup.with_draft and not model.spec.has_draft:
-        raise BadInput(f"this file cannot draft: {model.no_draft_reason}")
-    for name, dim in (("attention", model.spec.head_dim), ("delta", model.spec.delta_dim)):
-        if dim < 16 or dim & (dim - 1):
-            raise BadInput(f"{name} heads are {dim} wide; the kernels need a power of two, 16 or more")
-
-
 def make_plan(model: ModelFile, setup: EngineConfig) -> Plan:
-    _check(model, setup)
+    check_config(model, setup)
     spec = model.spec
     working = (*cache_buffers(spec, setup), *scratch_buffers(spec, setup), *sampling_buffers(spec, setup))
     return Plan(_distinct(weight_buffers(model, setup)), (*working, *expert_cache_buffers(model, setup)))

@@ -13,6 +13,7 @@ from tapgate.model.errors import BadInput
 from tapgate.tools.cli.console import JSON_OWED
 
 Command = Callable[..., Any]
+SECONDS = click.IntRange(0, 10**7)
 PATH = click.Path(path_type=Path, readable=False)  # whoever opens it names what is wrong with it
 OUTPUT = click.Path(path_type=Path, readable=False)  # a file that the command writes
 COUNT = click.IntRange(1, 2**31 - 1)  # the kernels index positions and slots with int32
@@ -90,6 +91,10 @@ ctx_option = click.option("-c", "--ctx-size", "ctx", type=COUNT, help="Positions
 parallel_option = click.option("-np", "--parallel", type=COUNT, help="Slots.")
 # depth: int | None
 mtp_option = click.option("--mtp", "depth", type=click.IntRange(0, MAX_DEPTH), help="Draft depth; 0 is plain decode.")
+
+wait_option = click.option(
+    "--wait", type=SECONDS, default=600, metavar="S", help="Wait for a busy GPU, then exit 75.  [default: 600]"
+)
 
 _PLACEMENT = (
     click.option(

@@ -12,7 +12,14 @@ from tapgate.tools.evidence.content import Content, differences
 from tapgate.tools.evidence.record import FOLDER, FORMAT
 
 RECIPE = "just gate-gpu-qwen35moe-mtp"
-NARROWING = {"ctx": "-c", "parallel": "--parallel", "depth": "--mtp"}  # flags that can leave a gate less to check
+# Settings that can leave a gate less to check, or put other kernels in place of the default ones.
+NARROWING = {
+    "ctx": "-c",
+    "parallel": "--parallel",
+    "depth": "--mtp",
+    "expert_cache": "--expert-cache",
+    "chunked_delta": "TAPGATE_CHUNKED_DELTA",
+}
 
 
 @dataclass(frozen=True)

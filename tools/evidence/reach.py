@@ -16,6 +16,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "model/arch/": (),
     "model/file.py": (),
     "model/spec.py": (),
+    "model/conventions.py": (),
     "model/errors.py": (),
     "gates/oracle/weights/dequant/": ("gpu-tests",),  # they run on the GPU if there is one
     "gates/oracle/": (),

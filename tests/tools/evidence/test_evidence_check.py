@@ -160,9 +160,17 @@ def test_clause_that_cannot_apply_to_the_default_run_is_named_but_not_asked_for(
     assert "not applicable to the embedded model: draft_holds" in found["findings"]["taps"]["reason"]
 
 
-def test_run_with_a_shortened_context_does_not_count(changed):
-    changed.record(ctx=64)
-    assert "ran with -c" in check()["findings"]["taps"]["reason"]
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ({"ctx": 64}, "-c"),
+        ({"expert_cache": True}, "--expert-cache"),
+        ({"chunked_delta": True}, "TAPGATE_CHUNKED_DELTA"),
+    ],
+)
+def test_run_with_a_shortened_context_or_other_kernels_does_not_count(changed, flags, name):
+    changed.record(**flags)
+    assert f"ran with {name}" in check()["findings"]["taps"]["reason"]
     changed.record(gpu_memory=12 << 30, seed=1)
     assert check()["verdict"] == "pass"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 
 from tapgate.gates.report.text import printable
+from tapgate.model.engine.runnable import runs_architecture
 from tapgate.model.errors import BadInput
 from tapgate.model.files.inspect import FileReport, inspect_model
-from tapgate.model.memory.plan import runs_architecture
 from tapgate.model.memory.units import format_size
 from tapgate.model.spec import Spec
 from tapgate.tools.cli.console import print_json

@@ -21,7 +21,6 @@ from tapgate.tools.runner.lock import gpu_lock
 if TYPE_CHECKING:
     from tapgate.model.file import ModelFile
 
-GPU_WAIT = 600  # seconds
 PROGRESS_EVERY = 1.0  # seconds
 
 
@@ -67,6 +66,7 @@ PROGRESS_EVERY = 1.0  # seconds
     help="After a pass, say what it proved and what it could not have shown.",
 )
 @options.device_option
+@options.wait_option
 @report_options
 def command(
     taps: Path | None,
@@ -74,6 +74,7 @@ def command(
     flags: EngineFlags,
     refset: Path | None,
     device: str,
+    wait: int,
     output: Output,
     **declared: Any,
 ) -> None:
@@ -87,7 +88,7 @@ def command(
     from tapgate.gates.compare import Inconclusive, compare, oracle_device
 
     chosen = oracle_device(device, notice)
-    with gpu_lock(chosen, GPU_WAIT, notice), taps_to_judge(taps, flags, model, device) as taps:
+    with gpu_lock(chosen, wait, notice), taps_to_judge(taps, flags, model, device) as taps:
         try:
             result = compare(taps, model, refset=refset, device=chosen.name, progress=_progress(), **declared)
         except Inconclusive as nothing_judged:

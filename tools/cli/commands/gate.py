@@ -16,9 +16,10 @@ from tapgate.gates.report import Report
 from tapgate.gates.report.provenance import provenance
 from tapgate.gates.server.target import ServerTarget
 from tapgate.gates.verdict import Clause, Failure, GateResult
+from tapgate.kernels.runtime import buffer_sizes
 from tapgate.model.device import Device, find_device, select_device
+from tapgate.model.engine.runnable import require_runnable
 from tapgate.model.errors import BadInput, TapgateError
-from tapgate.model.memory.plan import require_runnable
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice
 from tapgate.tools.cli.report_output import Output, report_options
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from tapgate.model.file import ModelFile
 
 GPU_TIME_LIMIT = 1800
-SECONDS = click.IntRange(0, 10**7)
 
 
 def _embedded_set(model: "ModelFile") -> Path | None:
@@ -95,6 +95,7 @@ def _run(names: list[str], request: "Request", limit: int, report: Report, outpu
                 if report.results:
                     failure = Failure(f"{name} could not run: {error}")
                     report.results.append(GateResult(name, [Clause.judged("runs_to_its_end", 1, "refused", failure)]))
+                    report.refusal = error
                     end()
                 raise
             report.results.append(result)
@@ -115,13 +116,11 @@ def _run(names: list[str], request: "Request", limit: int, report: Report, outpu
 @options.mtp_option
 @options.placement_options
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), metavar="N", help="Seed of the gates' own inputs.")
-@click.option(
-    "--wait", type=SECONDS, default=600, metavar="S", help="Wait for a busy GPU, then exit 75.  [default: 600]"
-)
+@options.wait_option
 @click.option(
     "--time-limit",
     "limit",
-    type=SECONDS,
+    type=options.SECONDS,
     metavar="S",
     help=f"Stop and fail a gate that takes longer; 0 is never.  [default: {GPU_TIME_LIMIT} on a GPU, else 0]",
 )
@@ -154,6 +153,7 @@ def command(
         raise BadInput("--checkpoint DIR goes with the weights gate: tapgate gate weights --checkpoint DIR")
     if engine_gates := [name for name in names if name not in ("weights", "server")]:
         require_runnable(model, f"tapgate's engine, which `gate {engine_gates[0]}` runs,")
+    require_gpu |= names == ["gpu-tests"]
     if require_gpu and device == "cpu":
         raise BadInput("this run requires a GPU: leave out --device cpu, or use `tapgate gate`")
     wanted = "cuda" if require_gpu and device == "auto" else device
@@ -163,11 +163,12 @@ def command(
     record = RecordWriter(evidence) if evidence else None
     embedded = _embedded_set(model)
     request = Request(model, chosen, refset or embedded, progress=notice, server=server, **flags)
-    report = Report(chosen, [], provenance(model, request.refset if "taps" in names else refset))
+    switches = {"chunked_delta": True} if buffer_sizes.CHUNKED_DELTA else {}
+    report = Report(chosen, [], provenance(model, request.refset if "taps" in names else refset) | switches)
 
     def end() -> int:
         if record:
-            notice(f"evidence: {record.write(report, flags, embedded=bool(embedded and not refset))}")
+            notice(f"evidence: {record.write(report, flags | switches, embedded=bool(embedded and not refset))}")
         return output.finish(report)
 
     if limit is None:
