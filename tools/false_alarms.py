@@ -1,6 +1,6 @@
 """Count false alarms over seeded runs of right engines.
 
-python -m tapgate.tools.false_alarms [-m MODEL] [-n PROMPTS] [--engine NAME]...
+python -P -m tapgate.tools.false_alarms [-m MODEL] [-n PROMPTS] [--engine NAME]...
 """
 
 import itertools
@@ -15,11 +15,9 @@ import click
 import joblib
 
 from tapgate.gates.verdict import Clause
-from tapgate.model.errors import TapgateError
 from tapgate.model.file import ModelFile
-from tapgate.refsets.errors import TapSetError
 from tapgate.tools.cli import options
-from tapgate.tools.cli.console import notice
+from tapgate.tools.cli.errors import NamedErrors
 from tapgate.tools.dev.false_alarms import tally
 from tapgate.tools.dev.false_alarms.cases import SeededCase
 from tapgate.tools.dev.false_alarms.engines import ENGINES, OURS, READ_CHECKPOINTS, Setup
@@ -74,7 +72,7 @@ def run_all(jobs: Iterable[AlarmJob], processes: int, log: Path | None) -> list[
     return records
 
 
-@click.command()
+@click.command(cls=NamedErrors)
 @options.model_options
 @options.device_option
 @click.option("-n", "--count", type=click.IntRange(min=0), default=20, show_default=True, help="Runs of each engine.")
@@ -116,8 +114,4 @@ def command(
 
 
 if __name__ == "__main__":
-    try:
-        command()
-    except (TapgateError, TapSetError) as error:
-        notice(f"error: {error}")
-        sys.exit(error.exit_code)
+    command()

@@ -23,6 +23,7 @@ import joblib
 
 from tapgate.model.device import Device, select_device
 from tapgate.tools.cli.console import notice
+from tapgate.tools.cli.errors import NamedErrors
 from tapgate.tools.runner.lock import gpu_lock
 
 if TYPE_CHECKING:  # these import Triton, which has to wait until the device is chosen
@@ -170,7 +171,7 @@ def summary(results: list[dict[str, Any]]) -> list[str]:
     return [*lines, f"caught {caught} of the {changing} that change a result ({caught / max(changing, 1):.1%})"]
 
 
-@click.command(help=__doc__)
+@click.command(cls=NamedErrors, help=__doc__)
 @click.option("-n", "count", default=250, show_default=True, type=click.IntRange(1), help="Edits to try.")
 @click.option("--first", default=0, type=click.IntRange(0), help="The first edit's number, as to repeat one.")
 @click.option("--seed", default=0, help="Seed of the edits' order.")

@@ -20,6 +20,7 @@ from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Yarn
 from tapgate.tools.cli import options
+from tapgate.tools.cli.errors import NamedErrors
 from tapgate.tools.dev.sensitivity.trial import LADDER, PRECISIONS, TAPS, Trial, known_fault_verdicts, smallest_gains
 from tapgate.tools.fixture import tiny_model
 
@@ -70,7 +71,7 @@ def _row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-@click.command()
+@click.command(cls=NamedErrors)
 @options.model_options
 @click.option("--rows", type=click.IntRange(2), default=128, show_default=True, help="Of the prompt.")
 @click.option("--precision", "precisions", type=click.Choice(list(PRECISIONS)), multiple=True, default=list(PRECISIONS))
