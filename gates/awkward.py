@@ -11,7 +11,7 @@ from tapgate.model.device import Device
 from tapgate.model.file import open_model
 from tapgate.model.spec import Spec, Yarn
 
-AWKWARD = "engine_passes_at_awkward_sizes"
+TAPS_CLAUSE = "engine_passes_at_awkward_sizes"
 CONTEXT = 100  # of its long run: the first model answers for length
 
 # Few widths or counts are powers of two, there are three value heads to a key head, and no scale is 1.
@@ -39,12 +39,12 @@ def request(path: Path, device: Device, seed: int = 0) -> Request:
     return Request(open_model(path), device, ctx=CONTEXT, seed=seed)
 
 
-def one_clause(spec: Spec, clauses: Sequence[Clause], name: str = AWKWARD) -> Clause:
+def one_clause(spec: Spec, clauses: Sequence[Clause], name: str = TAPS_CLAUSE) -> Clause:
     """That model's clauses as one, with the first of their failures."""
     ran = [clause for clause in clauses if clause.verdict != "not_run"]
     sizes = f"width {spec.width}, {spec.value_heads} value heads on {spec.key_heads} key heads, {spec.experts} experts"
     failure = None
     if failed := next((clause for clause in ran if clause.failure), None):
         assert failed.failure
-        failure = replace(failed.failure, message=f"{failed.failure.message}; in {failed.name} on the generated model")
-    return Clause.judged(name, len(ran), f"{len(ran)} of these clauses on a generated model: {sizes}", failure)
+        failure = replace(failed.failure, message=f"{failed.failure.message}; in {failed.name} on the awkward model")
+    return Clause.judged(name, len(ran), f"{len(ran)} of these clauses on the awkward model: {sizes}", failure)

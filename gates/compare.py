@@ -13,7 +13,6 @@ from tapgate.gates.judge.activation_quant import with_activation_quant
 from tapgate.gates.judge.align import Aligned
 from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
-from tapgate.gates.judge.diagnose.slips import Edited
 from tapgate.gates.judge.invariance import same_bits
 from tapgate.gates.judge.names import Respeller, unknown_names
 from tapgate.gates.oracle.error.precision import Precision, usual_kv
@@ -24,7 +23,7 @@ from tapgate.model.device import CPU, Device, find_device
 from tapgate.model.errors import Absent, BadInput
 from tapgate.model.file import ModelFile, open_model
 from tapgate.refsets.foreign.open import Names, apply_map, open_taps
-from tapgate.refsets.source import DeclaredPrecision, Info, TapSource, op_precisions, precision_of_op
+from tapgate.refsets.source import DeclaredPrecision, Edited, Info, TapSource, op_precisions, precision_of_op
 from tapgate.refsets.store.reader import open_set
 
 PathLike = str | os.PathLike[str]

@@ -44,7 +44,7 @@ INTERPRETER = Device("cpu", "CPU (Triton interpreter)")
 
 def gpu_index(wanted: str) -> int | None:
     """The GPU that a `--device` value names, or None for the CPU."""
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", wanted)
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,9}))?", wanted)
     if not match:
         raise BadInput(f"unknown device {wanted!r}: use auto, cpu, cuda or cuda:N")
     return None if wanted == "cpu" else int(match[1] or 0)

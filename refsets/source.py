@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol
@@ -138,3 +138,28 @@ class MemoryTaps:
         if name not in self.taps[step]:
             raise no_such_tap(step, name)
         return self.taps[step][name]
+
+
+@dataclass(frozen=True)
+class Edited:
+    """A source with some taps hidden, read under other names, or scaled."""
+
+    source: TapSource
+    renamed: Mapping[str, str | None]  # None hides a tap
+    edit: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, tap: tap
+
+    @property
+    def info(self) -> Info:
+        return self.source.info
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self.source.steps
+
+    def names(self, step: int) -> Collection[str]:
+        return set(filter(None, (self.renamed.get(name, name) for name in self.source.names(step))))
+
+    def read(self, step: int, name: str) -> torch.Tensor:
+        held = self.source.names(step)
+        saved = next((old for old, new in self.renamed.items() if new == name and old in held), name)
+        return self.edit(name, self.source.read(step, saved))

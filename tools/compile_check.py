@@ -6,15 +6,12 @@ Run as `python -m tapgate.tools.compile_check [--types] [CAPABILITY...]`, in a p
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import click
 import joblib
-import triton
-from triton.backends.compiler import GPUTarget
 
 from tapgate.kernels.runtime import buffer_sizes
 from tapgate.kernels.runtime.launch import Launch, intercept
@@ -23,43 +20,12 @@ from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
 from tapgate.model.files.gguf.types import TYPES
-from tapgate.model.generate.sampling_params import Sampling
-from tapgate.model.generate.speculative import Decoder, NotFinite
+from tapgate.model.generate.speculative import Decoder
 from tapgate.tools.fixture import PRESETS, Recipe, resized, write_fixture
+from tapgate.tools.runner.compiling import compiling, launch_sampled_pass
 
 # The most that one block may use, by compute capability.
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
-
-
-class _AbsentGpu:
-    """As much of a driver as compiling needs. Triton keeps compiled kernels by device, so each GPU has its own."""
-
-    def __init__(self, capability: int) -> None:
-        self.capability = capability
-
-    def get_current_device(self) -> int:
-        return self.capability
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-    def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.capability, 32)
-
-
-@contextmanager
-def compiling(capability: int) -> Iterator[list[tuple[Launch, Any]]]:
-    """Compile what is launched in place of running it. Collects each distinct kernel with its first launch."""
-    triton.runtime.driver.set_active(_AbsentGpu(capability))
-    kernels: list[tuple[Launch, Any]] = []
-
-    def build(call: Launch, proceed: Callable[[Launch], None]) -> None:
-        kernel = call.kernel.warmup(*call.args, grid=call.grid, **call.options)
-        if all(kernel is not known for _, known in kernels):
-            kernels.append((call, kernel))
-
-    with intercept(build):
-        yield kernels
 
 
 def full_width_model(path: Path, kind: str | None) -> ModelFile:
@@ -69,15 +35,6 @@ def full_width_model(path: Path, kind: str | None) -> ModelFile:
         spec = resized(spec, recurrent=(False,), heads=8, experts=8, vocab=512)
     write_fixture(path, Recipe(spec, {"*": kind} if kind else {}))
     return open_model(path)
-
-
-def launch_sampled_pass(decoder: Decoder, slots: int, depth: int) -> None:
-    """A prefill in each slot, then one pass, sampled with no top-k. Nothing runs, so there are no results to read."""
-    decoder.engine.buffers["sampling.kept"].fill_(1)
-    for slot in range(slots):
-        decoder.start(slot, [1, 2, 3], Sampling(temperature=1.0, top_k=0))
-    with suppress(NotFinite):
-        decoder.step({slot: decoder.kind_for(slot, depth) for slot in range(slots)}, depth)
 
 
 def launch_everything(model: ModelFile, cached: bool) -> None:

@@ -85,6 +85,7 @@ class Judgement:
 
     @property
     def given(self) -> list[str]:
+        """As version 0.1 names it."""
         return self.unjudged
 
     @property

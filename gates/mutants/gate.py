@@ -85,7 +85,7 @@ def _skipped(mutant: Mutant, request: Request) -> MutantResult | None:
     if mutant.needs_card and not request.device.is_gpu:
         return MutantResult(mutant, "not_run", "the fault needs a GPU")
     if mutant.model == AWKWARD and not request.awkward:
-        return MutantResult(mutant, "not_run", "the fault needs the generated model, which `tapgate gate` supplies")
+        return MutantResult(mutant, "not_run", "the fault needs the awkward model, which `tapgate gate` supplies")
     return None
 
 

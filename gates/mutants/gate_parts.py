@@ -39,12 +39,12 @@ class TapsPart:
         spec, judge = request.model.spec, suite.judge_for(request)
         if self.clause == suite.EXPLAINED and (reference := suite.reference_of(request)):
             return [clauses.every_tap_fits(self.clause, *judge.judge(clauses.reference_run(reference)))]
-        name = suite.EXACT if self.clause in (clauses.DECODE_BOUND, awkward.AWKWARD) else self.clause
+        name = suite.EXACT if self.clause in (clauses.DECODE_BOUND, awkward.TAPS_CLAUSE) else self.clause
         scenario, taps = (_recorded_once if self.recorded_once else _record)(request, name, self.steps)
         (judgement,) = judge.judge(suite.job_for(spec, scenario, taps))
         if self.clause == clauses.DECODE_BOUND:
             return [clauses.decode_is_within_its_bound(spec, [(taps, judgement)])]
-        if self.clause == awkward.AWKWARD:
+        if self.clause == awkward.TAPS_CLAUSE:
             return [awkward.one_clause(spec, [clauses.every_tap_fits(suite.EXACT, judgement)])]
         compared = [_through_compare(taps, request.model)] if self.also_compare else []
         return [clauses.every_tap_fits(self.clause, judgement), *compared]

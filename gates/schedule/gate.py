@@ -19,17 +19,17 @@ from tapgate.model.engine.tile_edges import tile_edges
 from tapgate.model.generate.speculative import NotFinite
 from tapgate.model.memory.placement import describe
 
-AWKWARD = "schedules_pass_at_awkward_sizes"
+AWKWARD_CLAUSE = "schedules_pass_at_awkward_sizes"
 
 
 def run(request: Request) -> GateResult:
     result = _gate_one_model(request)
     if request.awkward and not request.device.is_gpu:
-        result.clauses.append(Clause.not_run(AWKWARD, "a second model's schedules need a GPU", needs_card=True))
+        result.clauses.append(Clause.not_run(AWKWARD_CLAUSE, "a second model's schedules need a GPU", needs_card=True))
     elif request.awkward:
         request.progress("schedule: the same on a generated model with awkward sizes")
         second = awkward.request(request.awkward, request.device, request.seed)
-        result.clauses.append(awkward.one_clause(second.model.spec, _gate_one_model(second).clauses, AWKWARD))
+        result.clauses.append(awkward.one_clause(second.model.spec, _gate_one_model(second).clauses, AWKWARD_CLAUSE))
     return result
 
 

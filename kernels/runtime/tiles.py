@@ -1,4 +1,4 @@
-"""Every tile, chunk and split size. The gates pick lengths that cross them."""
+"""The sizes of the tiles and splits that rows and positions are cut into. The gates pick lengths that cross them."""
 
 from tapgate.kernels.runtime.buffer_sizes import DELTA_TILE, GPU_SPLITS
 from tapgate.kernels.runtime.launch import INTERPRETED

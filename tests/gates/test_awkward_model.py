@@ -1,4 +1,4 @@
-"""The default run's generated model."""
+"""The default run's awkward model."""
 
 import pytest
 from mutant_coverage import COVERED
@@ -40,6 +40,6 @@ def test_its_clause_carries_the_first_failure_and_counts_only_what_ran():
     passed, skipped = Clause.judged("a", 1, ""), Clause.not_run("b", "no set")
     failed = [Clause.judged(name, 1, "", Failure("z-0 is off", "z-0")) for name in "cd"]
     failure = awkward.one_clause(embedded().spec, [passed, skipped, *failed]).failure
-    assert (failure.tap, failure.message) == ("z-0", "z-0 is off; in c on the generated model")
+    assert (failure.tap, failure.message) == ("z-0", "z-0 is off; in c on the awkward model")
     assert [awkward.one_clause(embedded().spec, [each]).verdict for each in (passed, skipped)] == ["pass", "fail"]
-    assert awkward.AWKWARD in COVERED
+    assert awkward.TAPS_CLAUSE in COVERED

@@ -40,7 +40,7 @@ import sys, triton
 from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.engine import Engine
 from tapgate.model.engine.config import EngineConfig
-from tapgate.tools.compile_check import compiling
+from tapgate.tools.runner.compiling import compiling
 from tapgate.tools.fixture import tiny_model
 
 asked = set()

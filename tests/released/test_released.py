@@ -46,6 +46,9 @@ def example(monkeypatch):
         "gates.mutants.catalogue:MUTANTS",
         "gates.mutants.gate:try_mutants",
         "gates.mutants.models:embedded",
+        "gates.mutants.mutant:Plant",
+        "gates.mutants.mutant:wrapping",
+        "gates.mutants.plants:loading_rows",
         "gates.request:Request",
         "model.device:select_device",
         "model.file:ModelFile",
@@ -56,7 +59,7 @@ def example(monkeypatch):
         "tools.cards.plugin",
         "tools.cli:main",
         "tools.compile_check",
-        "tools.false_alarms",
+        "tools.false_alarms:clauses_by_prompt",
         "tools.fixture:tiny_model",
     ],
 )

@@ -1,13 +1,12 @@
 """What the dumper needs of an engine."""
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
 
-from tapgate.model.errors import BadInput
+from tapgate.model.device import gpu_index
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import DeclaredPrecision, Producer
@@ -25,10 +24,7 @@ def logit_rows(step: Step) -> int:
 
 def cuda_index(device: str) -> int | None:
     """The GPU that `--device` asks for, or None for `auto` and `cpu`."""
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,9}))?", device)
-    if not match:
-        raise BadInput(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
-    return int(match[1] or 0) if device.startswith("cuda") else None
+    return None if device == "auto" else gpu_index(device)
 
 
 class Session(Protocol):

@@ -16,7 +16,7 @@ from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
 from tapgate.model.generate.speculative import Decoder
 from tapgate.model.taps.stepper import Tapper
-from tapgate.tools.compile_check import compiling, launch_sampled_pass
+from tapgate.tools.runner.compiling import compiling, launch_sampled_pass
 
 
 def launch_passes(model: ModelFile) -> None:

@@ -16,6 +16,7 @@ from tapgate.gates.judge.diagnose.waivers import waiver_of
 from tapgate.gates.judge.outcome import Judgement
 from tapgate.gates.oracle.graph.nodes import Key, Node, Role, Stage
 from tapgate.gates.verdict import Failure, Finding
+from tapgate.refsets.source import Edited
 
 MOST_EXPLAINED = 8  # findings whose cause is looked for: each costs a few more runs of the oracle
 
@@ -135,7 +136,7 @@ class Diagnosis:
                 readers.append(symptom.tap)
         if readers and retries and self._hypotheses:
             run = self._check.run
-            without = replace(run, source=slips.Edited(run.source, dict.fromkeys(causes)))
+            without = replace(run, source=Edited(run.source, dict.fromkeys(causes)))
             if mended := self._hypotheses.mended(readers, without):
                 group.followers += [remaining.pop(name) for name in readers if name in mended]
                 group.advice.append(

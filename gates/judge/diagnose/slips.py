@@ -1,8 +1,8 @@
 """Failures that come from how the taps were saved or declared, and not from the engine."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -14,36 +14,10 @@ from tapgate.gates.oracle.taps import stages
 from tapgate.model.errors import BadInput
 from tapgate.refsets.foreign.open import apply_map
 from tapgate.refsets.foreign.reorder import CHOICES
-from tapgate.refsets.source import Info, TapSource
-from tapgate.refsets.steps import Step
+from tapgate.refsets.source import Edited
 
 _PAIR = "an engine whose layers return (hidden, residual) has the layer's output in their sum: save that"
 _RANKS = (2, 4, 8, 16)
-
-
-@dataclass(frozen=True)
-class Edited:
-    """A source with some taps hidden, read under other names, or scaled."""
-
-    source: TapSource
-    renamed: Mapping[str, str | None]  # None hides a tap
-    edit: Callable[[str, Tensor], Tensor] = lambda name, tap: tap
-
-    @property
-    def info(self) -> Info:
-        return self.source.info
-
-    @property
-    def steps(self) -> Sequence[Step]:
-        return self.source.steps
-
-    def names(self, step: int) -> Collection[str]:
-        return set(filter(None, (self.renamed.get(name, name) for name in self.source.names(step))))
-
-    def read(self, step: int, name: str) -> Tensor:
-        held = self.source.names(step)
-        saved = next((old for old, new in self.renamed.items() if new == name and old in held), name)
-        return self.edit(name, self.source.read(step, saved))
 
 
 def slip(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanation | None:

@@ -107,7 +107,8 @@ _AT_AWKWARD_SIZES = (
     ),
     Mutant(
         "norm_counts_padding", "a norm divides by its width rounded up to a power of two",
-        awkward.AWKWARD, edit_kernel("norm_kernel", "eps, COLUMNS)", "eps, SPAN)"), TapsPart(awkward.AWKWARD, steps=1),
+        awkward.TAPS_CLAUSE, edit_kernel("norm_kernel", "eps, COLUMNS)", "eps, SPAN)"),
+        TapsPart(awkward.TAPS_CLAUSE, steps=1),
     ),
 )  # fmt: skip
 

@@ -196,7 +196,7 @@ def _timid_at_the_edge(original: Original, decoder: Decoder, slot: int, depth: i
 
 
 def _on_the_generated_model(request: Request) -> list[Clause]:
-    return [awkward.one_clause(request.model.spec, gate.run(request).clauses, gate.AWKWARD)]
+    return [awkward.one_clause(request.model.spec, gate.run(request).clauses, gate.AWKWARD_CLAUSE)]
 
 
 _MUTANTS = (
@@ -286,7 +286,7 @@ MUTANTS = (
     *(replace(mutant, model="dense") for mutant in _MUTANTS),
     Mutant(
         "token_ids_pass_through_f16", "a pass's token ids are rounded to float16",
-        gate.AWKWARD, edit_kernel("feed_kernel", "draft_step, token,", "draft_step, token.to(tl.float16),"),
+        gate.AWKWARD_CLAUSE, edit_kernel("feed_kernel", "draft_step, token,", "draft_step, token.to(tl.float16),"),
         _on_the_generated_model, model=models.AWKWARD, needs_card=True,
     ),
 )  # fmt: skip

@@ -9,7 +9,7 @@ import torch
 from tapgate.kernels.linear.embed import embed
 from tapgate.kernels.formats.packed import pack
 from tapgate.model.files.gguf.types import TYPES, row_bytes
-from tapgate.tools.compile_check import compiling
+from tapgate.tools.runner.compiling import compiling
 
 for type in TYPES:
     matrix = pack(torch.zeros(1, row_bytes(type, 2048), dtype=torch.uint8), type, 2048)

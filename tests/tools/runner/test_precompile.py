@@ -25,7 +25,7 @@ from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import open_model
 from tapgate.refsets.defaults import MODEL
-from tapgate.tools.compile_check import compiling
+from tapgate.tools.runner.compiling import compiling
 from tapgate.tools.runner.compile_worker import launch_passes
 
 asked, hits, do_compile = set(), [], triton.JITFunction._do_compile
