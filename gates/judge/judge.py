@@ -10,7 +10,7 @@ from tapgate.gates.judge import coverage
 from tapgate.gates.judge.align import Aligned
 from tapgate.gates.judge.checks import Check, OracleCheck, ReferenceCheck
 from tapgate.gates.judge.dependencies import OraclePlan
-from tapgate.gates.judge.diagnose.findings import Diagnosis
+from tapgate.gates.judge.diagnose.findings import Diagnosis, KnownFindings
 from tapgate.gates.judge.diagnose.hypotheses import Hypotheses
 from tapgate.gates.judge.evaluate import Evaluator
 from tapgate.gates.judge.outcome import Judgement, Score
@@ -43,8 +43,8 @@ class Judge:
         """One outcome for each job. Jobs that are given together share the decoding of each layer's weights."""
         checks = [self._versus(job) if isinstance(job, VersusReference) else self._own(job) for job in jobs]
         self._run(checks, "judging")
-        waived_stages: dict[str, str] = {}
-        return [self._outcome(check, waived_stages) for check in checks]
+        known = KnownFindings()
+        return [self._outcome(check, known) for check in checks]
 
     def scores(self, run: Run) -> dict[str, Score]:
         """Each tap's error, with no probes and no search for causes."""
@@ -97,7 +97,7 @@ class Judge:
             chunks, Evaluator(run, plans[0], self._weights), Evaluator(reference, plans[1], self._weights)
         )
 
-    def _outcome(self, check: Check, waived_stages: dict[str, str]) -> Judgement:
+    def _outcome(self, check: Check, known: KnownFindings) -> Judgement:
         outcome = Judgement(
             scores={name: check.totals[name] for name in self._nodes if name in check.totals},
             measures={name: pooled.measures for name, pooled in check.pooled.items()},
@@ -113,7 +113,7 @@ class Judge:
             hypotheses = Hypotheses(check, self._weights, self._run)
             outcome.faults_shown = coverage.faults_shown(check, self._weights.model)
             outcome.gains_shown, outcome.blunt = coverage.gains_shown(check), coverage.blunt_taps(check)
-        Diagnosis(check, self._nodes, hypotheses).report(outcome, waived_stages)
+        Diagnosis(check, self._nodes, hypotheses).report(outcome, known)
         return outcome
 
 

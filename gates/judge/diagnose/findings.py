@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tapgate.gates.judge.checks import Check
@@ -32,6 +32,23 @@ class _Group:
     advice: list[str] = field(default_factory=list)
 
 
+@dataclass
+class KnownFindings:
+    """What the oracle found, by stage. Such a stage also differs from the reference, which is no new finding."""
+
+    failures: dict[str, Finding] = field(default_factory=dict)
+    waivers: dict[str, str] = field(default_factory=dict)
+
+    def add(self, finding: Finding, stages: Sequence[str]) -> None:
+        if finding.waived_by is None:
+            self.failures = dict.fromkeys(stages, finding) | self.failures
+        else:
+            self.waivers |= dict.fromkeys(stages, finding.waived_by)
+
+    def cause_of(self, stages: Sequence[str]) -> Finding | None:
+        return self.failures[stages[0]] if self.failures.keys() >= set(stages) else None
+
+
 class Diagnosis:
     """Without `hypotheses`, errors are taken to carry through each layer, as they do against a reference."""
 
@@ -41,18 +58,23 @@ class Diagnosis:
         self._symptoms = {symptom.tap: symptom for symptom in sorted(find_symptoms(check), key=self._rank)}
         self._spans: dict[Key, Span] = {}
 
-    def report(self, outcome: Judgement, waived_stages: dict[str, str]) -> None:
-        """Give the outcome its findings and its first failure. `waived_stages` is shared by a run's comparisons."""
-        parts = [part for group in self._groups() for part in self._by_waiver(group, waived_stages)]
+    def report(self, outcome: Judgement, known: KnownFindings) -> None:
+        """Give the outcome its findings and its first failure."""
+        parts = [part for group in self._groups() for part in self._by_waiver(group, known.waivers)]
         for group, waiver in sorted(parts, key=lambda part: (part[1] is not None, self._rank(part[0].taps[0]))):
             first = self._named(group)
             failure = self._failure(first, group.explanation)
-            outcome.findings.append(self._finding(first, group, failure, waiver))
+            finding = self._finding(first, group, failure, waiver)
+            stages = [self._stage(symptom).title for symptom in group.taps]
+            if self._hypotheses:
+                known.add(finding, stages)
+            elif waiver is None:
+                finding = known.cause_of(stages) or finding
+            if finding not in outcome.findings:
+                outcome.findings.append(finding)
             if waiver is None and outcome.failure is None:
                 outcome.failure, outcome.fits = failure, list(group.explanation.flags)
                 outcome.suspects = self._span(first).suspects
-            elif waiver is not None and self._hypotheses:
-                waived_stages |= {self._stage(symptom).title: waiver for symptom in group.taps}
 
     def _rank(self, symptom: Symptom) -> tuple[int, int]:
         return symptom.step, self._order.get(symptom.tap, -1)

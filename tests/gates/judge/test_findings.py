@@ -113,3 +113,11 @@ def test_a_waiver_also_covers_what_its_fault_does_to_the_comparison_with_a_set()
     taps = run_engine(F32, ALL, {"z-0": times(1.5)}, steps=steps, layers=(0, 1))
     assert [clause.verdict for clause in compared(taps, refset=REFSET).clauses] == ["fail", "pass", "fail"]
     assert compared(taps, refset=REFSET, waive="z-0").passed
+
+
+def test_a_fault_is_one_finding_though_it_also_fails_the_comparison_with_a_set():
+    [rope] = (fault for fault in FAULTS if "head width" in fault.title)
+    graph = rope.inject(embedded())[0]
+    result = compared(run_engine(F32, ALL, graph=graph, steps=reference().source.steps[:1]), refset=REFSET)
+    assert [clause.verdict for clause in result.clauses] == ["fail", "pass", "fail"]
+    assert [finding.matches for finding in result.findings] == [(rope.title,)]
