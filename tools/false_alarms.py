@@ -21,7 +21,7 @@ from tapgate.tools.cli.errors import NamedErrors
 from tapgate.tools.dev.false_alarms import tally
 from tapgate.tools.dev.false_alarms.cases import SeededCase
 from tapgate.tools.dev.false_alarms.engines import ENGINES, OURS, READ_CHECKPOINTS, Setup
-from tapgate.tools.dev.false_alarms.models import FIXTURES, write_checkpoint, write_fixture
+from tapgate.tools.dev.false_alarms.models import FIXTURES, quantize_with_mlx, write_checkpoint, write_fixture
 from tapgate.tools.dev.false_alarms.runs import AlarmJob, RunRecord, our_clauses, run
 
 MAX_ROWS = 40
@@ -51,11 +51,13 @@ def planned(
 ) -> Iterator[AlarmJob]:
     """Each engine at each seed. The seed picks the model, which is written to `folder` when it is first needed."""
     names = [None, None, *FIXTURES] if fixtures else [None]
-    fixture, checkpoint = cache(write_fixture), cache(write_checkpoint)
+    fixture, checkpoint, quantized = cache(write_fixture), cache(write_checkpoint), cache(quantize_with_mlx)
     for seed, engine in itertools.product(seeds, engines):
         name = names[seed % len(names)]
         model = fixture(folder, name) if name else given
         converted = checkpoint(folder, model) if engine in READ_CHECKPOINTS and not model.is_checkpoint else None
+        if engine == "mlx-4bit":
+            converted = quantized(folder, converted or model.path)
         yield AlarmJob(engine, seed, rows, model.path, model.draft_path, converted, setup)
 
 

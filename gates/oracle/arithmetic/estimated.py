@@ -20,8 +20,10 @@ from tapgate.model.spec import Spec
 class Estimated(Exact):
     """The arithmetic that bands come from."""
 
-    def embedding(self, rows: Tensor) -> Estimate:
-        return Estimate(rows, self.precision.result(rows.square(), f32_units=pins.SHORT_FORMULA_UNITS))
+    def embedding(self, rows: Tensor, rounded_terms: Tensor | None) -> Estimate:
+        """Where a bias nearly cancels such a term, the term's rounding is far larger than the result's."""
+        x = Estimate(rows, self.precision.result(rows.square(), f32_units=pins.SHORT_FORMULA_UNITS))
+        return x if rounded_terms is None else x.widened(self.precision.result(rounded_terms.double().square()))
 
     def parameter(self, value: Tensor) -> Estimate:
         return Estimate(value, self.precision.result(value.square(), f32_units=pins.FUNCTION_UNITS))

@@ -27,7 +27,7 @@ class Exact:
 
     # Values that are read or moved.
 
-    def embedding(self, rows: Tensor) -> Estimate:
+    def embedding(self, rows: Tensor, rounded_terms: Tensor | None) -> Estimate:
         return self.result(rows)
 
     def parameter(self, value: Tensor) -> Estimate:

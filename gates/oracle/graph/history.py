@@ -100,7 +100,7 @@ class Ngrams:
         before = last_rows(self.earlier(chunk), self.ngram.size - 1)
         tokens = torch.cat([*(rows.token_ids for rows in before), chunk.token_ids])
         rows = self.rows(ops.ngram_windows(tokens, self.ngram)[-chunk.rows :], self.ngram)
-        return c.math.embedding(c.weights.rows(self.table, rows.flatten()).reshape(chunk.rows, -1))
+        return c.look_up(self.table, rows.flatten()).map(lambda x: x.reshape(chunk.rows, -1))
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,10 @@ class Context:
         return Estimate.exact(torch.zeros(shape, dtype=torch.float64, device=self.weights.device))
 
     def embed(self, table: str) -> Estimate:
-        return self.math.embedding(self.weights.rows(self.named(table), self.tokens))
+        return self.look_up(self.named(table), self.tokens)
+
+    def look_up(self, table: str, index: Tensor) -> Estimate:
+        return self.math.embedding(self.weights.rows(table, index), self.weights.rounded_terms(table, index))
 
     def norm(self, x: Estimate, gain: Tensor) -> Estimate:
         """RMS norm of each head, or of the whole row: whichever is as wide as the gains' last axis."""

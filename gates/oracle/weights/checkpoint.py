@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapgate.gates.oracle.weights.schemes import decode, requantized
+from tapgate.gates.oracle.weights.schemes import decode, requantized, scaled_codes
 from tapgate.model.file import ModelFile, Saved
 from tapgate.model.files.hf.activation_quant import UE8M0
 from tapgate.model.files.hf.checkpoint import Checkpoint
@@ -32,15 +32,25 @@ class CheckpointSource:
             return self._rows(name, chosen)
         return torch.stack([self._rows(name, np.arange(shape[1]), expert) for expert in chosen.tolist()])
 
+    def rounded_terms(self, name: str, rows: np.ndarray) -> Tensor | None:
+        saved = self._saved(name)
+        if any(saved.checkpoint.weights[part].scheme != "mlx" for part in saved.source.names):
+            return None
+        return read_rows(saved.checkpoint, saved.source, rows, 0, self._device, scaled_codes)
+
     def experts(self, name: str, chosen: Tensor) -> Tensor:
         return self.read(name, chosen.cpu().numpy())
 
     def next_layer(self) -> None:
         """Nothing is kept."""
 
-    def _rows(self, name: str, rows: np.ndarray, expert: int = 0) -> Tensor:
+    def _saved(self, name: str) -> Saved:
         saved = self._model.tensors[name]
         assert isinstance(saved, Saved)
+        return saved
+
+    def _rows(self, name: str, rows: np.ndarray, expert: int = 0) -> Tensor:
+        saved = self._saved(name)
         decoder = requantized if UE8M0 in self._model.activation_quant_of(name) else decode
         return read_rows(saved.checkpoint, saved.source, rows, expert, self._device, decoder)
 

@@ -67,6 +67,9 @@ class Weights:
     def rows(self, name: str, index: Tensor) -> Tensor:
         return self._source.read(name, index.cpu().numpy()).double()
 
+    def rounded_terms(self, name: str, index: Tensor) -> Tensor | None:
+        return self._source.rounded_terms(name, index.cpu().numpy())
+
     def row_blocks(self, name: str) -> Iterator[Matrix]:
         rows, columns = self.model.tensors[name].shape
         step = max(1, self._at_once // columns)

@@ -23,6 +23,9 @@ class GgufSource:
     def read(self, name: str, index: slice | np.ndarray = np.s_[:]) -> Tensor:
         return self._decode(self._upload(self._model.raw(name)[index]), self._model.tensors[name].type)
 
+    def rounded_terms(self, name: str, rows: np.ndarray) -> None:
+        """ggml decodes in f32, where its products are exact."""
+
     def experts(self, name: str, chosen: Tensor) -> Tensor:
         if self._device.type == "cpu":
             return self.read(name, chosen.numpy())

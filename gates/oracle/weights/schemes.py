@@ -130,6 +130,12 @@ def decode(weight: Weight, rows: np.ndarray, place: int | None = None, device: t
     return DECODERS[weight.scheme](SavedMatrix(weight, place, device), rows).contiguous()
 
 
+def scaled_codes(weight: Weight, rows: np.ndarray, place: int | None, device: torch.device | str) -> Tensor:
+    """What MLX adds a group's bias to."""
+    matrix = SavedMatrix(weight, place, device)
+    return matrix.unpacked(matrix.part("codes", rows)) * matrix.by_column(matrix.part("scales", rows))
+
+
 def requantized(weight: Weight, rows: np.ndarray, place: int | None, device: torch.device | str) -> Tensor:
     """Rows of FP8 blocks as DeepGEMM holds them: quantized a second time, with powers of two as scales."""
     (height, length), (tall, wide) = weight.shape[-2:], map(min, weight.block, weight.shape[-2:])

@@ -16,6 +16,9 @@ class WeightSource(Protocol):
     def read(self, name: str, index: slice | np.ndarray = ...) -> Tensor:
         """A tensor, or some of a matrix's rows, without touching its other rows."""
 
+    def rounded_terms(self, name: str, rows: np.ndarray) -> Tensor | None:
+        """For each weight in these rows, a term that an engine rounds as it decodes them. None if there is none."""
+
     def experts(self, name: str, chosen: Tensor) -> Tensor:
         """The matrices of the experts in `chosen`, a tensor on the device."""
 

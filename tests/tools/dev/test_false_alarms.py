@@ -15,9 +15,11 @@ from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.spec import Yarn
 from tapgate.tools import false_alarms
+from tapgate.tools.adapters import record
+from tapgate.tools.adapters.engine import adapter_named
 from tapgate.tools.dev.false_alarms import engines
 from tapgate.tools.dev.false_alarms.cases import LEVELS, TEXTS, SeededCase
-from tapgate.tools.dev.false_alarms.models import FIXTURES, write_checkpoint, write_fixture
+from tapgate.tools.dev.false_alarms.models import FIXTURES, quantize_with_mlx, write_checkpoint, write_fixture
 from tapgate.tools.fixture import tiny_model
 
 
@@ -40,6 +42,7 @@ def test_the_cases_cover_every_text_and_level_and_all_lengths():
         ("llama.cpp-fa", "llama_cpp", 7, 3),
         ("transformers", "transformers", 12, 3),
         ("mlx", "mlx_lm", 17, 3),
+        ("mlx-4bit", "mlx_lm", 22, 3),
     ],
 )
 def test_right_engines_raise_no_alarm(engine, needs, first, runs):
@@ -57,6 +60,17 @@ def test_quiet_channels_that_ggml_rounds_to_zero_are_not_a_missing_gain(tmp_path
     taps, _ = engines.llama_cpp(model, case, engines.Setup())
     result = compare(case.seen(taps, model.spec), model, blind_spots=False)
     assert not result.findings and result.data["margins"]["known fault"]["share"] < 0.7
+
+
+def test_mlx_rounds_a_scaled_code_before_its_bias_cancels_it(tmp_path):
+    pytest.importorskip("mlx_lm")
+    model = open_model(quantize_with_mlx(tmp_path, write_checkpoint(tmp_path, embedded())))
+    network = adapter_named("mlx").load(model, "cpu", "bf16", lambda line: None)
+    result = compare(record(network, model, range(300, 306)), model, blind_spots=False)
+    [cell] = (
+        cell for cell in result.data["heat"]["Taps follow from their inputs"] if cell["tap"] == "model.input_embed"
+    )
+    assert result.passed and cell["ratio"] < 0.2
 
 
 def test_a_checkpoint_that_is_made_of_a_gguf_file_holds_the_same_model(tmp_path):
@@ -98,4 +112,5 @@ def test_an_alarm_is_counted_with_its_seed_and_a_log_is_resumed(monkeypatch, tmp
 
 def test_a_file_that_is_no_log_is_refused_and_left_alone(tmp_path):
     (path := tmp_path / "notes").write_text("my notes\n")
-    assert isinstance(count("--log", path).exception, BadInput) and path.read_text() == "my notes\n"
+    result = count("--log", path)
+    assert result.exit_code == 2 and "is not a log of runs" in result.stderr and path.read_text() == "my notes\n"

@@ -83,6 +83,7 @@ ENGINES: dict[str, Callable[[ModelFile, SeededCase, Setup], tuple[TapSource, str
     "llama.cpp-fa": partial(llama_cpp, flash_attention=True),
     "transformers": partial(python_engine, framework="transformers"),
     "mlx": partial(python_engine, framework="mlx"),
+    "mlx-4bit": partial(python_engine, framework="mlx"),
 }
-READ_CHECKPOINTS = ("transformers", "mlx")
+READ_CHECKPOINTS = ("transformers", "mlx", "mlx-4bit")
 OURS = "tapgate"  # our own engine, which the `taps` gate holds to the oracle and to llama.cpp
