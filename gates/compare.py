@@ -77,7 +77,7 @@ def compare(
     jobs: dict[str, Run | VersusReference] = {OWN: replace(run, foreign=True, coverage=blind_spots)}
     if refset is not None:
         reference = _declared(open_set(Path(refset), model.identity()), Info(), model)
-        reference = replace(reference, spans=False, waivers=waivers)
+        reference = replace(reference, spans=False, waivers=waivers, is_reference=True)
         reference = _comparable(reference, model, notices)
         aligned = Aligned(reference, run, model.spec)
         notices += _unmatched(aligned)

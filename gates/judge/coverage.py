@@ -36,6 +36,11 @@ def gaps(outcome: Judgement, run: Run, spec: Spec) -> list[str]:
             reasons.append("nothing was checked: no step that is judged has a tap that the model's graph has")
     if never:
         reasons.append(f"the inputs of {listed(never)} are neither tapped nor computable")
+    if outcome.obscured:
+        reasons.append(
+            f"a waived fault keeps {listed(outcome.obscured)} from being judged: "
+            "they read its NaN, or history that it spoilt and that has no taps"
+        )
     if far := [name for name, crosses_layers in outcome.blunt.items() if crosses_layers]:
         reasons.append(
             f"{listed(far)} could not have shown a gross fault, for want of earlier taps: with {run.precision}, "

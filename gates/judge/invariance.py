@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,24 +23,49 @@ _NONE_REPEATED = "no tapped row is computed twice: record the same tokens both w
 _ADVICE = "every later tap inherits this difference, so greedy text can change with the batch or with the draft on"
 
 
+class _Row(NamedTuple):
+    step: int
+    row: int
+    value: Tensor
+
+
 def same_bits(run: Run, spec: Spec) -> Clause:
-    """It fails at the first tap that differs, in graph order."""
+    """It fails at the first tap that differs, in graph order. Past a waived one, it takes those that do not read it."""
     identities = row_identities(run, spec.vocab, {})
     times = Counter(identity for rows in identities for identity in rows)
     steps = [step for step, rows in enumerate(identities) if any(times[identity] > 1 for identity in rows)]
-    compared = 0
+    compared, waived, inheriting = 0, list[Finding](), set[str]()
     for node, stage in nodes_by_name(spec).values():
-        seen: dict[int, tuple[int, int, Tensor]] = {}
-        for step in (step for step in steps if run.source.steps[step].graph == stage.graph):
-            for row, value in _rows(run.source, step, node):
-                if times[identities[step][row]] > 1:
-                    first = seen.setdefault(identities[step][row], (step, row, value))
-                    compared += first[0] != step
-                    if not value.view(torch.int64).equal(first[2].view(torch.int64)):
-                        return _differs(run, node.name, [stage.layer] * (stage.layer >= 0), (step, row, value), first)
+        if inheriting and (node.reach or inheriting.intersection(node.inputs)):
+            inheriting.add(node.name)
+            continue
+        own = [step for step in steps if run.source.steps[step].graph == stage.graph]
+        for first, later in _repeats(run.source, node, own, identities):
+            compared += 1
+            if not later.value.view(torch.int64).equal(first.value.view(torch.int64)):
+                finding = _difference(run, node.name, stage.layer, first, later)
+                if finding.waived_by is None:
+                    failure = Failure(finding.message, node.name, later.step, later.row, finding.size, 0.0)
+                    return Clause.judged(CLAUSE, compared, f"{node.name} differs", failure, [finding, *waived])
+                waived.append(finding)
+                inheriting.add(node.name)
+                break
     if not compared:
         return Clause.not_run(CLAUSE, _NONE_REPEATED)
-    return Clause.judged(CLAUSE, compared, f"{count(compared, 'repeated row')}, over all taps")
+    taps = "the taps that do not read a waived one" if waived else "all taps"
+    return Clause.judged(CLAUSE, compared, f"{count(compared, 'repeated row')}, over {taps}", None, waived)
+
+
+def _repeats(
+    source: TapSource, node: Node, steps: Sequence[int], identities: Sequence[Sequence[int]]
+) -> Iterator[tuple[_Row, _Row]]:
+    """Each of a tap's rows that an earlier step also computed, after that step's."""
+    seen: dict[int, _Row] = {}
+    for step in steps:
+        for row, value in _rows(source, step, node):
+            later = _Row(step, row, value)
+            if (first := seen.setdefault(identities[step][row], later)) is not later:
+                yield first, later
 
 
 def _rows(source: TapSource, step: int, node: Node) -> Iterator[tuple[int, Tensor]]:
@@ -52,14 +78,12 @@ def _rows(source: TapSource, step: int, node: Node) -> Iterator[tuple[int, Tenso
         yield from enumerate(tap.view(-1, width), rows - len(tap) // width)
 
 
-def _differs(
-    run: Run, tap: str, layers: Sequence[int], later: tuple[int, int, Tensor], first: tuple[int, int, Tensor]
-) -> Clause:
-    step, row, value = later
-    size = float((value - first[2]).norm() / first[2].norm())
-    message = f"{tap} step {step} row {row}: it differs by {figure(size)} from step {first[0]} row {first[1]}"
-    message += ", which has the same token and history"
-    waiver = waiver_of(run.waivers, tap)
-    finding = Finding(message, tap, "same bits", size, tuple(layers), (), (_ADVICE,), waiver)
-    failure = None if waiver else Failure(message, tap, step, row, size, 0.0)
-    return Clause.judged(CLAUSE, 1, f"the same bits in every tap before {tap}", failure, [finding])
+def _difference(run: Run, tap: str, layer: int, first: _Row, later: _Row) -> Finding:
+    size = float((later.value - first.value).norm() / first.value.norm())
+    message = (
+        f"{tap} step {later.step} row {later.row}: it differs by {figure(size)} from step {first.step} "
+        f"row {first.row}, which has the same token and history"
+    )
+    return Finding(
+        message, tap, "same bits", size, (layer,) * (layer >= 0), (), (_ADVICE,), waiver_of(run.waivers, tap)
+    )

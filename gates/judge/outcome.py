@@ -77,6 +77,7 @@ class Judgement:
     unjudged: list[str] = field(default_factory=list)  # taps that were not judged at some step, for want of inputs
     blunt: dict[str, bool] = field(default_factory=dict)  # from `coverage.blunt_taps`
     findings: list[Finding] = field(default_factory=list)
+    obscured: list[str] = field(default_factory=list)  # taps that a waived fault keeps from being judged
     failure: Failure | None = None  # the first that is not waived
     suspects: list[str] = field(default_factory=list)  # untapped ops that the failing tap spans, in graph order
     fits: list[str] = field(default_factory=list)  # flags that declare a precision in which the failing tap passes

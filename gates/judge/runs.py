@@ -19,6 +19,7 @@ class Run:
     required: Callable[[int], Iterable[str]] | None = None  # the taps that each step must have
     waivers: tuple[str, ...] = ()  # patterns of taps or known faults that are reported, and fail nothing
     foreign: bool = False  # a user saved and declared these taps, so a failure may be a slip in either
+    is_reference: bool = False  # its faults are not those of the engine under test
     coverage: bool = False  # find which untapped faults would have shown, even with too few rows to pool
 
     def precision_of(self, chunk: RowChunk) -> Precision:

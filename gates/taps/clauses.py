@@ -41,7 +41,7 @@ def every_tap_fits(name: str, judgement: Judgement) -> Clause:
 
 
 def reference_run(reference: TapSource) -> Run:
-    return Run(reference, LLAMA_CPP, spans=False)
+    return Run(reference, LLAMA_CPP, spans=False, is_reference=True)
 
 
 def held_to_set(spec: Spec, forced: TapSource, reference: TapSource) -> VersusReference:

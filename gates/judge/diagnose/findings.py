@@ -11,14 +11,18 @@ from tapgate.gates.judge.diagnose import messages, noise, slips, widespread
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
 from tapgate.gates.judge.diagnose.messages import Span
 from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
-from tapgate.gates.judge.diagnose.symptoms import Symptom, find_symptoms, main_fit
+from tapgate.gates.judge.diagnose.symptoms import Symptom, find_symptoms, look_alike, main_fit
 from tapgate.gates.judge.diagnose.waivers import waiver_of
 from tapgate.gates.judge.outcome import Judgement
-from tapgate.gates.oracle.graph.nodes import Key, Node, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Key, Node, OpKind, Role, Stage
 from tapgate.gates.verdict import Failure, Finding
 from tapgate.refsets.source import Edited
 
 MOST_EXPLAINED = 8  # findings whose cause is looked for: each costs a few more runs of the oracle
+
+_OF_Q_AND_K = (OpKind.ROPE, OpKind.L2_NORM)  # kinds with two ops, which one kernel computes
+
+_INHERITED = "it also spoils the state or cache that untapped rows left: record those steps to judge what reads them"
 
 # Tried in this order, after the known faults.
 _OTHER_CAUSES = (slips.slip, widespread.truncation, noise.coarser_precision, widespread.wrong_weights)
@@ -29,6 +33,7 @@ class _Group:
     taps: list[Symptom]
     explanation: Explanation
     followers: list[Symptom] = field(default_factory=list)  # taps that fail only because these do
+    obscured: list[str] = field(default_factory=list)  # those of them in which a further fault could hide
     advice: list[str] = field(default_factory=list)
 
 
@@ -36,17 +41,19 @@ class _Group:
 class KnownFindings:
     """What the oracle found, by stage. Such a stage also differs from the reference, which is no new finding."""
 
-    failures: dict[str, Finding] = field(default_factory=dict)
-    waivers: dict[str, str] = field(default_factory=dict)
+    failing: dict[str, Finding] = field(default_factory=dict)
+    waived: dict[str, Finding] = field(default_factory=dict)
 
     def add(self, finding: Finding, stages: Sequence[str]) -> None:
-        if finding.waived_by is None:
-            self.failures = dict.fromkeys(stages, finding) | self.failures
-        else:
-            self.waivers |= dict.fromkeys(stages, finding.waived_by)
+        for stage in stages:
+            self._of_its_kind(finding).setdefault(stage, finding)
 
-    def cause_of(self, stages: Sequence[str]) -> Finding | None:
-        return self.failures[stages[0]] if self.failures.keys() >= set(stages) else None
+    def cause_of(self, difference: Finding, stages: Sequence[str]) -> Finding:
+        known = self._of_its_kind(difference)
+        return known[stages[0]] if known.keys() >= set(stages) else difference
+
+    def _of_its_kind(self, finding: Finding) -> dict[str, Finding]:
+        return self.failing if finding.waived_by is None else self.waived
 
 
 class Diagnosis:
@@ -60,7 +67,7 @@ class Diagnosis:
 
     def report(self, outcome: Judgement, known: KnownFindings) -> None:
         """Give the outcome its findings and its first failure."""
-        parts = [part for group in self._groups() for part in self._by_waiver(group, known.waivers)]
+        parts = [part for group in self._groups() for part in self._by_waiver(group, known.waived)]
         for group, waiver in sorted(parts, key=lambda part: (part[1] is not None, self._rank(part[0].taps[0]))):
             first = self._named(group)
             failure = self._failure(first, group.explanation)
@@ -68,13 +75,15 @@ class Diagnosis:
             stages = [self._stage(symptom).title for symptom in group.taps]
             if self._hypotheses:
                 known.add(finding, stages)
-            elif waiver is None:
-                finding = known.cause_of(stages) or finding
+            else:
+                finding = known.cause_of(finding, stages)
             if finding not in outcome.findings:
                 outcome.findings.append(finding)
             if waiver is None and outcome.failure is None:
                 outcome.failure, outcome.fits = failure, list(group.explanation.flags)
                 outcome.suspects = self._span(first).suspects
+            elif waiver is not None:
+                outcome.obscured += [tap for tap in group.obscured if not waiver_of(self._check.run.waivers, tap)]
 
     def _rank(self, symptom: Symptom) -> tuple[int, int]:
         return symptom.step, self._order.get(symptom.tap, -1)
@@ -83,7 +92,7 @@ class Diagnosis:
         return self._nodes[symptom.tap][1]
 
     def _span(self, symptom: Symptom) -> Span:
-        return self._span_of(symptom.key) if symptom.key else Span([], [], False)
+        return self._span_of(symptom.key) if symptom.key else Span([], [], set())
 
     def _span_of(self, key: Key) -> Span:
         if key not in self._spans:
@@ -102,6 +111,7 @@ class Diagnosis:
             if same := next((other for other in groups if self._same_kind(other, group)), None):
                 same.taps += group.taps
                 same.followers += group.followers
+                same.obscured += group.obscured
             else:
                 groups.append(group)
             if explanation.beside:
@@ -130,10 +140,18 @@ class Diagnosis:
                 readers = [name for name, suspects in spans.items() if suspect in suspects]
                 firsts += readers if all(name in remaining for name in readers) else []
         of_kind = [name for name in self._check.totals if self._nodes[name][0].kind is self._nodes[first.tap][0].kind]
-        if len({self._nodes[name][0].op for name in of_kind}) > 2 and all(name in remaining for name in of_kind):
-            firsts += of_kind
-        wanted = {self._likeness(name) for name in firsts}
-        return {name for name in remaining if self._likeness(name) in wanted}
+        if all(name in remaining for name in of_kind):
+            if len({self._nodes[name][0].op for name in of_kind}) > 2:
+                firsts += of_kind
+            elif self._nodes[first.tap][0].kind in _OF_Q_AND_K:
+                firsts += [name for name in of_kind if self._look_alike(first.tap, name)]
+        leaders = {self._likeness(name): name for name in reversed(firsts)}
+        return {
+            name for name in remaining if (one := leaders.get(self._likeness(name))) and self._look_alike(one, name)
+        }
+
+    def _look_alike(self, first: str, later: str) -> bool:
+        return first == later or not self._hypotheses or look_alike(self._check, first, later)
 
     def _likeness(self, name: str) -> tuple[str, frozenset[str]]:
         node, stage = self._nodes[name]
@@ -142,17 +160,23 @@ class Diagnosis:
     def _same_kind(self, one: _Group, other: _Group) -> bool:
         """One op, in layers of different kinds, with nothing to tell the failures apart."""
         first, second = (self._nodes[group.taps[0].tap][0] for group in (one, other))
-        return (first.op, first.kind, one.explanation) == (second.op, second.kind, other.explanation)
+        same = (first.op, first.kind, one.explanation) == (second.op, second.kind, other.explanation)
+        return same and self._look_alike(first.name, second.name)
 
     def _take_followers(self, group: _Group, remaining: dict[str, Symptom], retries: bool) -> None:
         causes = {symptom.tap for symptom in group.taps}
         stages = {self._stage(symptom).title for symptom in group.taps}
         readers = []
         for symptom in list(remaining.values()):
-            reads = any(name in causes for name, _ in self._span(symptom).sources)
+            span = self._span(symptom)
+            reads = any(name in causes for name, _ in span.sources)
             carried = not self._hypotheses and self._stage(symptom).title in stages
-            if carried or (reads and not symptom.problem and not math.isfinite(self._check.totals[symptom.tap].error)):
+            reads_nan = reads and not symptom.problem and not math.isfinite(self._check.totals[symptom.tap].error)
+            inherits = bool(self._hypotheses and not symptom.problem and span.history & causes)
+            if carried or reads_nan or inherits:
                 group.followers.append(remaining.pop(symptom.tap))
+                group.obscured += [symptom.tap] * (not carried)
+                group.advice += [_INHERITED] * (inherits and _INHERITED not in group.advice)
                 causes.add(symptom.tap)
             elif reads:
                 readers.append(symptom.tap)
@@ -165,16 +189,17 @@ class Diagnosis:
                     "later ops fit the oracle's value, not this tap: it may be saved from the wrong place"
                 )
 
-    def _by_waiver(self, group: _Group, waived_stages: Mapping[str, str]) -> Iterator[tuple[_Group, str | None]]:
+    def _by_waiver(self, group: _Group, waived: Mapping[str, Finding]) -> Iterator[tuple[_Group, str | None]]:
         """A known fault is waived only at the taps that it accounts for in full."""
         parts: dict[str | None, list[Symptom]] = defaultdict(list)
         for symptom in group.taps:
             faults = group.explanation.faults if symptom.tap in group.explanation.taps else ()
-            inherited = None if self._hypotheses else waived_stages.get(self._stage(symptom).title)
+            cause = None if self._hypotheses else waived.get(self._stage(symptom).title)
+            inherited = cause.waived_by if cause else None
             parts[waiver_of(self._check.run.waivers, symptom.tap, faults) or inherited].append(symptom)
         for waiver, taps in parts.items():
-            followers = group.followers if waiver is None or None not in parts else []
-            yield replace(group, taps=taps, followers=followers), waiver
+            leads = waiver is None or None not in parts
+            yield replace(group if leads else replace(group, followers=[], obscured=[]), taps=taps), waiver
 
     def _named(self, group: _Group) -> Symptom:
         """The first tap, unless the matching fault is better known by another that fails in the same rows."""
@@ -187,19 +212,20 @@ class Diagnosis:
 
     def _failure(self, symptom: Symptom, explanation: Explanation) -> Failure:
         name, step, node = symptom.tap, symptom.step, self._nodes[symptom.tap][0]
+        place = f"{'in the reference, ' * self._check.run.is_reference}{name} step {step}"
         if symptom.problem or not symptom.key:
-            return Failure(f"{name} step {step}: {symptom.problem}", name, step)
+            return Failure(f"{place}: {symptom.problem}", name, step)
         status = "it is the first tap to leave the reference's"
         if self._hypotheses:
             status = messages.inputs_status(self._span(symptom).sources, self._check.scores, self._symptoms)
         status = "; ".join(filter(None, (status, explanation.hint)))
         matches = tuple(KNOWN_FAULTS[fault].title for fault in explanation.faults)
         if measure := symptom.measure:
-            message = f"{name} step {step}: {messages.pooled(measure)}; {status}"
+            message = f"{place}: {messages.pooled(measure)}; {status}"
             return Failure(message, name, step, None, abs(measure.size), measure.limit, matches)
         score = self._check.scores[symptom.key]
         row = None if node.state and node.role is Role.CARRIED else score.row
-        message = f"{name} step {step}{'' if node.state else f' row {row}'}: {messages.measured(node, score)}; {status}"
+        message = f"{place}{'' if node.state else f' row {row}'}: {messages.measured(node, score)}; {status}"
         return Failure(message, name, step, row, score.error, score.band, matches)
 
     def _finding(self, first: Symptom, group: _Group, failure: Failure, waiver: str | None) -> Finding:
@@ -207,7 +233,11 @@ class Diagnosis:
         advice = [*explanation.advice, *group.advice]
         if explanation.faults and group.taps[0].tap not in explanation.taps:
             advice.append("the match gives these rows, but not all of this tap's error")
-        if self._hypotheses and not first.problem and not (explanation.advice or explanation.hint):
+        if (
+            self._hypotheses
+            and not first.problem
+            and (explanation.flags or not (explanation.advice or explanation.hint))
+        ):
             advice += self._where_to_look(first, matched=bool(explanation.faults))
         ops = {self._nodes[symptom.tap][0].op: symptom.tap for symptom in reversed([*group.taps, *group.followers])}
         if others := sorted(
@@ -223,5 +253,5 @@ class Diagnosis:
         if not matched and not symptom.measure and (fit := main_fit(check.pooled[symptom.tap])):
             yield f"most of the error is a {messages.fitted(fit)}"
         yield messages.advice(symptom.tap, span.suspects, self._nodes)
-        if span.has_history and not matched:
+        if span.history and not matched:
             yield "or it is in the state or cache that earlier rows left: they have no taps, so record those steps too"

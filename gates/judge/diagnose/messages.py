@@ -32,7 +32,7 @@ class Span(NamedTuple):
 
     suspects: list[str]  # the untapped ops, in steps that are judged
     sources: list[Key]  # the taps that they start from
-    has_history: bool  # it also depends on rows that came without taps
+    history: set[str]  # the ops that are computed for it over rows that came without taps
 
 
 def span(plan: OraclePlan, key: Key) -> Span:
@@ -52,7 +52,7 @@ def span(plan: OraclePlan, key: Key) -> Span:
     order = {name: index for index, name in enumerate(plan.nodes)}
     suspects = [name for name, node in plan.nodes.items() if name in names and node.role is not Role.HIDDEN]
     ordered = sorted(sources, key=lambda source: (order[source[0]], source[1].index))
-    return Span(suspects, ordered, any(map(plan.is_history, between)))
+    return Span(suspects, ordered, {name for name, _ in filter(plan.is_history, between)})
 
 
 def measured(node: Node, score: Score) -> str:

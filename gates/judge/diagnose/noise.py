@@ -7,8 +7,9 @@ import torch
 
 from tapgate.gates.judge.checks import Check
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
+from tapgate.gates.judge.diagnose.symptoms import main_fit
 from tapgate.gates.oracle.error.precision import Precision
-from tapgate.gates.oracle.graph.nodes import Key, OpKind
+from tapgate.gates.oracle.graph.nodes import Key, OpKind, Role
 from tapgate.refsets.source import stem_of
 
 FLAGS = {
@@ -35,7 +36,9 @@ REPEATED = 2.0  # `Pattern.repeats` above this points to the weights
 def looks_like_noise(check: Check, name: str) -> bool:
     if name not in check.pooled or not (pattern := check.pooled[name].pattern):
         return False
-    return pattern.gain_share < SYSTEMATIC_SHARE and pattern.typical_error > EVERY_ROW
+    return (
+        pattern.gain_share < SYSTEMATIC_SHARE and pattern.typical_error > EVERY_ROW and not main_fit(check.pooled[name])
+    )
 
 
 def coarser_precision(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanation | None:
@@ -46,7 +49,8 @@ def coarser_precision(hypotheses: Hypotheses, key: Key, failing: Collection[str]
     checks = {
         (field, value): hypotheses.check(key.__eq__, replace(right.run, precision=precision))
         for field, value, precision in _coarser(right, key)
-        if field != "activations" or not _passes_elsewhere(right, name)
+        if not (field == "activations" and _passes_elsewhere(right, name))
+        and not (field == "kv" and _spans_a_choice_of_blocks(right, key))
     }
     hypotheses.runner(list(checks.values()))
     fits: dict[tuple[str, bool], str] = {}
@@ -83,6 +87,11 @@ def _passes_elsewhere(check: Check, name: str) -> bool:
     """An op is rounded alike in every layer, so where one layer passes, the activations' type is not the cause."""
     node, nodes = check.plan.nodes[name], check.plan.nodes
     return any((nodes[other].op, nodes[other].kind) == (node.op, node.kind) for other in filter(check.passes, nodes))
+
+
+def _spans_a_choice_of_blocks(check: Check, key: Key) -> bool:
+    """With a coarse cache nearly every choice is a tie, so a wrong indexer would fit too."""
+    return any(check.plan.nodes[name].role is Role.BLOCKS for name, _ in check.plan.own_span(key))
 
 
 def _spares_a_row(check: Check, name: str) -> bool:

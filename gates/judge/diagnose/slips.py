@@ -18,6 +18,7 @@ from tapgate.refsets.source import Edited
 
 _PAIR = "an engine whose layers return (hidden, residual) has the layer's output in their sum: save that"
 _RANKS = (2, 4, 8, 16)
+_UNWRITTEN = 0.1  # a tap with this share of zeros lacks some of its values, not terms of each
 
 
 def slip(hypotheses: Hypotheses, key: Key, failing: Collection[str]) -> Explanation | None:
@@ -96,14 +97,15 @@ def _shard(check: Check, key: Key) -> Explanation | None:
     node, source = check.plan.nodes[name], check.run.source
     assert chunk.step is not None
     rows = 1 if node.state else source.steps[chunk.step].rows
-    saved, whole = source.read(chunk.step, name).numel(), rows * math.prod(node.shape)
+    tap = source.read(chunk.step, name)
+    saved, whole = tap.numel(), rows * math.prod(node.shape)
     if saved == 2 * whole and _is_layer_output(node):
         return Explanation(advice=(f"it holds twice the values; {_PAIR}",))
     if saved and whole / saved in _RANKS and whole / saved != rows:
         cure = f"it holds 1/{whole // saved} of the values, as one tensor-parallel rank does: gather the shards first"
         return Explanation(advice=(cure,))
 
-    if saved == whole and _is_partial_sum(check, node):
+    if saved == whole and (tap.double() == 0).sum() < _UNWRITTEN * whole and _is_partial_sum(check, node):
         cure = "it looks like part of a sum, such as one tensor-parallel rank's: save it after the all-reduce"
         return Explanation(advice=(cure,))
     return None

@@ -13,6 +13,7 @@ from tapgate.gates.oracle.graph.nodes import Key
 # These decide only what a finding says.
 AS_GOOD = 0.95  # of what the best fit explains
 MOST = 0.5  # of a tap's squared error
+ALIKE = 10.0  # a tap that errs this many times more than the first has a cause of its own
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,16 @@ def main_fit(pooled: Pooled) -> Measure | None:
     """The gain or bias that accounts for most of a tap's error."""
     best = _best_fit(pooled)
     return best if best and pooled.pattern and best.explained > MOST * pooled.pattern.row_error else None
+
+
+def look_alike(check: Check, first: str, later: str) -> bool:
+    """Whether one cause could fail both taps. A fault's share of a tap may well shrink with depth."""
+    if first not in check.totals or later not in check.totals:
+        return True
+    gains = [main_fit(check.pooled[name]) if name in check.pooled else None for name in (first, later)]
+    sizes = [fit.size for fit in gains if fit and fit.test != "bias" and not fit.where]
+    opposed = len(sizes) == 2 and sizes[0] * sizes[1] < 0
+    return not opposed and check.totals[later].relative <= ALIKE * check.totals[first].relative
 
 
 def _best_fit(pooled: Pooled) -> Measure | None:

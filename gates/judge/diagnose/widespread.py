@@ -8,6 +8,7 @@ import torch
 from tapgate.gates.judge.checks import Check
 from tapgate.gates.judge.diagnose.hypotheses import Explanation, Hypotheses
 from tapgate.gates.judge.diagnose.noise import looks_like_noise
+from tapgate.gates.judge.diagnose.symptoms import ALIKE
 from tapgate.gates.oracle.error.precision import unit
 from tapgate.gates.oracle.graph.nodes import Key, OpKind
 from tapgate.gates.oracle.taps import nodes_by_name
@@ -16,7 +17,6 @@ from tapgate.gates.oracle.taps import nodes_by_name
 WIDESPREAD = 0.7  # of the ops, or of the layers, that could have the fault
 LEAST_OPS = 3
 CUT_SHORT = (0.5, 10.0)  # roundoffs by which truncation shrinks a tap: 0.7 for each cast on the way
-ALIKE = 10.0  # a tap that errs this many times more than the first has a cause of its own
 
 _MATMULS = (OpKind.EMBEDDING, OpKind.PROJECTION, OpKind.ROUTER, OpKind.EXPERTS)
 

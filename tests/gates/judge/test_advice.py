@@ -152,3 +152,22 @@ def test_a_stale_state_after_bare_history_is_not_blamed_on_earlier_layers_or_on_
     result = compared(taps, waive="l_out-0")
     assert result.first_failure.tap == "l_out-2" and all(op.endswith("-2") for op in result.data["suspects"])
     assert all("state or cache that earlier rows left" in said(finding) for finding in result.findings)
+
+
+@pytest.mark.parametrize("unwritten", [slice(8, None), (slice(None), slice(128, None))], ids=["rows", "channels"])
+def test_values_left_at_zero_are_not_taken_for_a_partial_sum(unwritten):
+    taps = run_engine(BF16, ["attn_norm-0", "linear_attn_out-0"], rows=16)
+    taps.taps[0]["linear_attn_out-0"][unwritten] = 0
+    assert "all-reduce" not in said(only_finding(taps))
+
+
+def test_a_gain_in_an_untapped_op_is_not_taken_for_a_coarse_cache():
+    finding = only_finding(run_engine(BF16, MODULES, {"Qcur_full-3": times(1.1)}, rows=128, layers=(3,)))
+    assert "in Qcur_full" in finding.message and "coarser" not in finding.message
+
+
+def test_a_wrong_indexer_is_not_taken_for_a_coarse_cache(tmp_path):
+    model = tiny_model(tmp_path / "m.gguf", architecture="qwen4exp")
+    steps = [step("trunk", 0, [token % 250 for token in text(48)])]
+    finding = only_finding(run_engine(BF16, LAYERS, {"indexer_q": torch.neg}, model=model, steps=steps), model)
+    assert "--kv-precision" not in finding.message

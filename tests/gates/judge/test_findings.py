@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 from tapgate.gates import assert_taps
 from tapgate.gates.judge.diagnose.signatures import FAULTS
 from tapgate.refsets.defaults import REFSET
+from tapgate.refsets.store.writer import SetWriter
 from tapgate.tools.cli import main
 
 [CLAMP] = (fault for fault in FAULTS if fault.id == "l2_norm_clamps")
@@ -115,9 +117,60 @@ def test_a_waiver_also_covers_what_its_fault_does_to_the_comparison_with_a_set()
     assert compared(taps, refset=REFSET, waive="z-0").passed
 
 
-def test_a_fault_is_one_finding_though_it_also_fails_the_comparison_with_a_set():
+@pytest.mark.parametrize(("waive", "verdict"), [((), "fail"), ("head width", "pass")])
+def test_a_fault_is_one_finding_though_it_also_fails_the_comparison_with_a_set(waive, verdict):
     [rope] = (fault for fault in FAULTS if "head width" in fault.title)
     graph = rope.inject(embedded())[0]
-    result = compared(run_engine(F32, ALL, graph=graph, steps=reference().source.steps[:1]), refset=REFSET)
-    assert [clause.verdict for clause in result.clauses] == ["fail", "pass", "fail"]
+    result = compared(run_engine(F32, ALL, graph=graph, steps=reference().source.steps[:1]), refset=REFSET, waive=waive)
+    assert [clause.verdict for clause in result.clauses] == [verdict, "pass", verdict]
     assert [finding.matches for finding in result.findings] == [(rope.title,)]
+
+
+def test_a_fault_of_the_reference_is_said_to_be_its_own(tmp_path):
+    steps = reference().source.steps[:1]
+    faulty, writer = run_engine(F32, ALL, {"z-0": times(1.5)}, steps=steps), SetWriter(tmp_path)
+    writer.begin(steps[0])
+    for name, tap in faulty.taps[0].items():
+        writer.put(name, tap)
+    writer.finish(replace(faulty.info, model=embedded().identity()))
+    finding = only_finding(run_engine(F32, ALL, steps=steps), refset=tmp_path)
+    assert finding.message.startswith("in the reference, z-0 step 0")
+
+
+def test_a_waiver_does_not_pass_the_taps_that_its_nan_reaches():
+    taps = run_engine(BF16, MODULES, {"linear_attn_out-1": times(math.nan)}, rows=5)
+    result = compared(taps, waive="linear_attn_out")
+    assert not result.passed and "a waived fault keeps" in result.error
+
+
+def test_what_a_fault_does_to_untapped_history_is_no_finding_and_is_not_waived_with_it():
+    steps = [step("trunk", 0, text(24), tapped=False), step("trunk", 24, text(8, 24))]
+    taps = run_engine(BF16, MODULES, {"attn_norm-0": times(1.5)}, steps=steps)
+    taps.taps[0].clear()
+    finding = only_finding(taps)
+    assert finding.tap == "attn_norm-0" and "record those steps" in said(finding)
+    assert "a waived fault keeps linear_attn_out-0" in compared(taps, waive="attn_norm-0").error
+
+
+@pytest.mark.parametrize(
+    ("edits", "taps"),
+    [
+        ({"z-0": times(1.02), "z-2": times(2)}, ["z-0", "z-2"]),
+        ({"z-0": times(1.05), "z-2": times(0.95)}, ["z-0", "z-2"]),
+        ({"z-0": times(1.05), "z-2": times(1.1)}, ["z-0"]),
+        ({"Qcur-3": times(1.05), "Kcur-3": times(1.05)}, ["Qcur-3"]),
+        ({"Qcur-3": times(1.01), "Kcur-3": torch.neg}, ["Qcur-3", "Kcur-3"]),
+    ],
+)
+def test_taps_make_one_finding_only_if_their_errors_are_alike(edits, taps):
+    assert [finding.tap for finding in compared(run_engine(F32, ALL, edits, rows=16)).findings] == taps
+
+
+def test_past_a_waived_tap_those_that_do_not_read_it_must_have_the_same_bits():
+    steps = [step("trunk", 0, text(4), slot=slot) for slot in (0, 1)]
+    taps = run_engine(F32, ALL, steps=steps, layers=(0,))
+    taps.taps[1] = taps.taps[0]
+    for name, passes in (("linear_attn_qkv_mixed-0", True), ("conv_output_silu-0", True), ("z-0", False)):
+        taps.taps[1] = taps.taps[1] | {name: taps.taps[1][name].nextafter(torch.tensor(math.inf))}
+        result = compared(taps, batch_invariant=True, waive="linear_attn_qkv_mixed")
+        assert (result.clauses[-1].verdict == "pass") == passes
