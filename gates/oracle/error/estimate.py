@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tapgate.gates import pins
 from tapgate.gates.oracle import ops
-from tapgate.gates.oracle.error.precision import F32, Precision, absorbed, summing
+from tapgate.gates.oracle.error.precision import F32, Precision, absorbed, independent_terms, summing
 from tapgate.model.spec import Spec
 
 
@@ -146,7 +146,8 @@ def _normalised(x: Estimate, y: Tensor, gain: Tensor | float, total: Tensor, pre
     squares = x.value.square()
     of_scale = (squares * x.variance).sum(-1, keepdim=True) / total.square() + absorbed(squares / total) / 4
     variance = ((x.variance + squares * of_scale) / total).clamp(max=pins.NORMED_VARIANCE_CAP) * gain**2
-    units = (pins.FUNCTION_UNITS + pins.NORM_GROWTH * x.value.shape[-1]) ** 0.5
+    terms = independent_terms(squares) if precision.working == torch.float32 else squares.shape[-1]
+    units = (pins.FUNCTION_UNITS + pins.NORM_GROWTH * terms) ** 0.5
     return Estimate(y, variance + precision.result(y.square(), times=pins.SCALED_ROUNDINGS, f32_units=units))
 
 

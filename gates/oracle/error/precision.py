@@ -41,6 +41,16 @@ def summing(terms: int) -> float:
     return F32**2 * (1 + pins.SUM_GROWTH * terms)
 
 
+def independent_terms(terms: Tensor) -> Tensor:
+    """How many unrelated terms would make a serial sum err as much as these positive ones.
+
+    Equal terms, as in a 4-bit embedding, round alike, so m of them count as m squared.
+    """
+    ordered, size = terms.float().sort().values.contiguous(), terms.shape[-1]
+    equal_before = torch.arange(size, device=terms.device) - torch.searchsorted(ordered, ordered)
+    return size + 2 * equal_before.where(ordered > 0, 0).sum(-1, keepdim=True).double()
+
+
 def absorbed(shares: Tensor) -> Tensor:
     """Relative variance of a serial f32 sum of positive terms, from those whose share is too small to be added."""
     return (shares.where(shares < F32, 0).sum(-1, keepdim=True) * pins.ABSORBED_SHARE).square()

@@ -151,6 +151,14 @@ def test_a_norm_band_holds_a_serial_sum(kind):
     assert 0.02 < ratio(x * (mean + 1e-6).rsqrt() * gain, expected) < 1
 
 
+@pytest.mark.parametrize("levels", [2, 4, 16])
+def test_a_norm_band_holds_a_serial_sum_of_few_distinct_values(levels):
+    x = ((torch.randint(levels, (200, 32, 64)) - levels / 2.1) * (torch.rand(200, 32, 1) + 1)).flatten(1)
+    mean = torch.from_numpy(np.add.accumulate(x.square().numpy(), axis=1)[:, -1:]) / 2048
+    expected = estimate.rms_norm(exact(x), torch.ones(2048).double(), 1e-6, F32)
+    assert 0.1 < ratio(x * (mean + 1e-6).rsqrt(), expected) < 0.7
+
+
 def test_softplus_may_lose_a_small_result_in_its_one():
     x = torch.linspace(-30, 30, 400)[:, None]
     assert ratio((1 + x.exp()).log(), estimate.softplus(exact(x), F32)) < 0.5
