@@ -2,6 +2,7 @@
 
 import importlib.metadata
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -38,6 +39,16 @@ def _select_device(device: str) -> None:
         mx.set_default_device(mx.cpu)
 
 
+def load_checkpoint(path: Path) -> tuple[Any, dict[str, Any]]:
+    """The network and its configuration. No code from the checkpoint is run."""
+    try:
+        # mlx-lm runs a text-only checkpoint, but knows it only by the multimodal model's type.
+        model_type = load_config(path)["model_type"].removesuffix("_text")
+        return load_model(path, model_config={"model_type": model_type, "model_file": None})
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise BadInput(f"mlx-lm cannot load {path}: {str(error)[:400]}") from None
+
+
 def _cast(network: Any, dtype: mx.Dtype) -> None:
     """As mlx-lm's converter casts: the model says which of its floats keep their type."""
 
@@ -61,12 +72,7 @@ class MlxAdapter(Adapter):
     @staticmethod
     def load(model: ModelFile, device: str, dtype: str | None, progress: Progress) -> Any:
         _select_device(device)
-        try:
-            # mlx-lm runs a text-only checkpoint, but knows it only by the multimodal model's type.
-            model_type = load_config(model.path)["model_type"].removesuffix("_text")
-            network, _ = load_model(model.path, model_config={"model_type": model_type, "model_file": None})
-        except (OSError, KeyError, TypeError, ValueError) as error:
-            raise BadInput(f"mlx-lm cannot load {model.path}: {str(error)[:400]}") from None
+        network, _ = load_checkpoint(model.path)
         if dtype:
             _cast(network, _DTYPES[dtype])
         experts = [module for module in network.modules() if type(module) is SwitchLinear]

@@ -109,9 +109,12 @@ def _awq(matrix: SavedMatrix, rows: np.ndarray) -> Tensor:
     return (codes - matrix.by_column(zeros)) * matrix.by_column(matrix.part("scales", columns=rows).T)
 
 
+def _mlx_without_bias(matrix: SavedMatrix, rows: np.ndarray) -> Tensor:
+    return matrix.unpacked(matrix.part("codes", rows)) * matrix.by_column(matrix.part("scales", rows))
+
+
 def _mlx(matrix: SavedMatrix, rows: np.ndarray) -> Tensor:
-    scales, biases = (matrix.by_column(matrix.part(part, rows)) for part in ("scales", "biases"))
-    return matrix.unpacked(matrix.part("codes", rows)) * scales + biases
+    return _mlx_without_bias(matrix, rows) + matrix.by_column(matrix.part("biases", rows))
 
 
 DECODERS: dict[Scheme, Callable[[SavedMatrix, np.ndarray], Tensor]] = {
@@ -132,8 +135,7 @@ def decode(weight: Weight, rows: np.ndarray, place: int | None = None, device: t
 
 def scaled_codes(weight: Weight, rows: np.ndarray, place: int | None, device: torch.device | str) -> Tensor:
     """What MLX adds a group's bias to."""
-    matrix = SavedMatrix(weight, place, device)
-    return matrix.unpacked(matrix.part("codes", rows)) * matrix.by_column(matrix.part("scales", rows))
+    return _mlx_without_bias(SavedMatrix(weight, place, device), rows)
 
 
 def requantized(weight: Weight, rows: np.ndarray, place: int | None, device: torch.device | str) -> Tensor:

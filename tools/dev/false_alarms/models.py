@@ -54,9 +54,9 @@ def quantize_with_mlx(folder: Path, checkpoint: Path) -> Path:
     """To 4 bits, as mlx-lm's converter does."""
     from mlx_lm import utils
 
-    model_type = utils.load_config(checkpoint)["model_type"].removesuffix("_text")
-    network, config = utils.load_model(checkpoint, model_config={"model_type": model_type, "model_file": None})
-    network, config = utils.quantize_model(network, config, group_size=64, bits=4)
+    from tapgate.tools.adapters.mlx import load_checkpoint
+
+    network, config = utils.quantize_model(*load_checkpoint(checkpoint), group_size=64, bits=4)
     path = folder / f"{checkpoint.name}-4bit"
     utils.save_model(path, network)
     utils.save_config(config, path / "config.json")
