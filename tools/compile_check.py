@@ -8,12 +8,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from unittest import mock
 
 import click
 import joblib
 
-from tapgate.kernels.runtime import buffer_sizes
 from tapgate.kernels.runtime.launch import Launch, intercept
 from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.config import EngineConfig
@@ -62,9 +60,7 @@ def shared_memory(capability: int, kind: str | None = None) -> list[tuple[str, i
     with tempfile.TemporaryDirectory() as folder:
         model = full_width_model(Path(folder) / "model.gguf", kind)
         with compiling(capability) as kernels, _one_shape_of_each_reader() if kind else nullcontext():
-            for chunked in (False,) if kind else (False, True):  # both forms of the delta rule
-                with mock.patch.object(buffer_sizes, "CHUNKED_DELTA", chunked):
-                    launch_everything(model, cached=not kind)
+            launch_everything(model, cached=not kind)
     return [(call.name, kernel.metadata.shared) for call, kernel in kernels]
 
 

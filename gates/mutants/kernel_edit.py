@@ -16,6 +16,7 @@ from unittest import mock
 import triton
 
 from tapgate.gates.mutants.inject import Injection
+from tapgate.kernels.runtime.launch import hash_callees_first
 
 _KERNELS = "tapgate.kernels"
 _numbers = itertools.count()
@@ -86,6 +87,7 @@ def _replaced(original: Any, replacement: Any) -> Iterator[None]:
 
     The others keep their compiled code, and so do the originals, for when they are back.
     """
+    hash_callees_first()  # or an original would be keyed by the replacement's source
     formats = pkgutil.resolve_name(f"{_KERNELS}.formats.registry:FORMATS")
     pending, seen = [(original, replacement)], {id(original), id(replacement)}
     with ExitStack() as stack:

@@ -20,9 +20,7 @@ ON_THE_CPU = (
 
 def run(request: Request) -> GateResult:
     runs = RunCache(request)
-    clauses = [*gpu_floor_clauses(runs), *host_floor_clauses(runs)]
-    if request.expert_cache:
-        clauses.append(expert_cache_clause(runs))
+    clauses = [*gpu_floor_clauses(runs), *host_floor_clauses(runs), expert_cache_clause(runs)]
     clauses += plan_clauses(runs)
     ran = {clause.name for clause in clauses if clause.verdict != "not_run"}
     sides: tuple[Side, ...] = ("GPU", "host") if request.model.spec.experts else ("GPU",)

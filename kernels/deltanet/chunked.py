@@ -33,7 +33,7 @@ from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, in
 from tapgate.kernels.runtime.ptx import bound, spread
 
 SOLVE_STEP, SOLVE_WARPS = 16, 1  # channels that a tensor core sums at once; more would add to its truncation
-SCAN_COLUMNS, SCAN_STAGES = 32, 3  # value channels of a head in one program on a GPU; each 16 take a warp
+SCAN_COLUMNS, SCAN_STAGES = 64, 3  # value channels of a head in one program on a GPU; each 16 take a warp
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet for one slot's prefill chunk. The delta rule runs token by token as in decode, or else chunked."""
+"""Gated DeltaNet for one slot's prefill chunk."""
 
 import triton
 import triton.language as tl
@@ -12,14 +12,9 @@ from tapgate.kernels.deltanet.common import (
     conv_window,
     convolve,
     delta_gates,
-    delta_step,
-    key_head_of,
     l2_normalize,
 )
-from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, launch, pow2
-from tapgate.kernels.runtime.ptx import bound, spread
-
-COLUMNS, STAGES = 4, 4  # of a head's state in one program on a GPU, and tokens that it loads ahead
+from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, launch
 
 
 @triton.jit(do_not_specialize=["history_ring", "count"])
@@ -66,56 +61,6 @@ def delta_inputs_kernel(
         tl.store(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + own, log_decay)
 
 
-@triton.jit(do_not_specialize=["state_ring", "count"])
-def delta_rule_kernel(
-    convolved: tl.tensor,
-    unit: tl.tensor,
-    gates: tl.tensor,
-    states: tl.tensor,
-    state_ring: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    output: tl.tensor,
-    count: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    VALUE_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    ADJACENT: tl.constexpr,
-    HEADS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:
-    """Columns of the state do not interact, so each program carries a few of them through the chunk."""
-    KEYS: tl.constexpr = KEY_HEADS * DIM
-    VALUES: tl.constexpr = VALUE_HEADS * DIM
-    head = tl.minimum(tl.program_id(1) * HEADS + tl.arange(0, HEADS), VALUE_HEADS - 1)[:, None, None]
-    index = tl.arange(0, DIM)[None, :, None]
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    q_at, v_at = key_head_of(head, KEY_HEADS, ADJACENT) * DIM + index, head * DIM + column
-    start = tl.load(positions)
-    cell = states + tl.load(slots).to(tl.int64) * state_ring * (VALUES * DIM) + (head * DIM + index) * DIM + column
-    state = tl.load(
-        cell + ((start + state_ring - 1) % state_ring) * (VALUES * DIM), mask=spread(start, cell) > 0, other=0.0
-    )
-    for row in tl.range(0, bound(count), num_stages=STAGES):
-        q, k = tl.load(unit + row * (2 * KEYS) + q_at), tl.load(unit + row * (2 * KEYS) + KEYS + q_at)
-        v = tl.load(convolved + row * (2 * KEYS + VALUES) + 2 * KEYS + v_at)
-        gate = gates + row * (2 * VALUE_HEADS) + head
-        state, out = delta_step(state, q, k, v, tl.load(gate), tl.load(gate + VALUE_HEADS), DIM)
-        tl.store(output + row * VALUES + v_at, out)
-    tl.store(cell + ((start + count - 1) % state_ring) * (VALUES * DIM), state)
-
-
-def delta_rule(layer: DeltaLayer, batch: Batch, rows: DeltaRows) -> None:
-    heads, columns = (min(pow2(layer.value_heads), 32), layer.dim) if INTERPRETED else (1, COLUMNS)
-    launch(
-        delta_rule_kernel, (layer.dim // columns, cdiv(layer.value_heads, heads)), rows.convolved, rows.unit,
-        rows.gates, layer.states, layer.states.shape[1], batch.slots, batch.positions, rows.output, batch.count,
-        **layer.constants, ADJACENT=layer.adjacent, HEADS=heads, COLUMNS=columns, STAGES=STAGES, num_warps=1,
-        moved=rows.convolved.nbytes + rows.output.nbytes,
-    )  # fmt: skip
-
-
 @triton.jit(do_not_specialize=["history_ring", "count"])
 def remember_kernel(
     projected: tl.tensor,
@@ -134,11 +79,8 @@ def remember_kernel(
     tl.store(history + place * CHANNELS + channel, x, mask=channel < CHANNELS)
 
 
-def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: SolvedTiles | None = None) -> None:
-    """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept.
-
-    Given the buffers `solved`, the delta rule is the chunked one.
-    """
+def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: SolvedTiles) -> None:
+    """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept."""
     count, (conv_width, channels), stride = batch.count, layer.conv.shape, rows.projected.stride(0)
     history, where = (layer.history, layer.history.shape[1]), (batch.slots, batch.positions)
     block = 32 if INTERPRETED else 8
@@ -147,10 +89,7 @@ def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: Solv
         layer.dt, layer.a, layer.eps, *history, *where, rows.convolved, rows.unit, rows.gates, count,
         **layer.constants, CONV_WIDTH=conv_width, ROWS=block, moved=2 * rows.convolved.nbytes + rows.unit.nbytes,
     )  # fmt: skip
-    if solved:
-        chunked_delta_rule(layer, batch, rows, solved)
-    else:
-        delta_rule(layer, batch, rows)
+    chunked_delta_rule(layer, batch, rows, solved)
     launch(
         remember_kernel, (cdiv(channels, 1024), min(count, conv_width - 1)), rows.projected, stride,
         *history, *where, count, CHANNELS=channels, SPAN=1024,

@@ -4,9 +4,9 @@ from typing import TypeAlias
 
 import triton.language as tl
 
-from tapgate.kernels.formats.fields import Weights, lane_words, lanes, value
+from tapgate.kernels.formats.fields import Weights, affine, lane_words, lanes, value
 from tapgate.kernels.runtime.launch import inline
-from tapgate.kernels.runtime.ptx import BYTE_BIAS, biased_byte
+from tapgate.kernels.runtime.ptx import BYTE_BIAS, ON_GPU, biased_byte
 
 Codes: TypeAlias = tl.tuple
 
@@ -45,7 +45,19 @@ def float16(row: tl.tensor, index: tl.tensor, START: tl.constexpr) -> tl.tensor:
 
 @inline
 def scaled(low: tl.tensor, high: tl.tensor, scale: tl.tensor, ZERO: tl.constexpr) -> Weights:
-    """`(code - ZERO) * scale` for the eight codes that are the bytes of `low` and then of `high`."""
+    """`(code - ZERO) * scale` for the eight codes that are the bytes of `low` and then of `high`.
+
+    `ZERO` is a power of two, so `affine`'s one fused multiply-add rounds to the same value.
+    """
+    if ON_GPU:
+        return affine(low, high, scale, scale * -ZERO)
+    else:
+        return widely_scaled(low, high, scale, ZERO)
+
+
+@inline
+def widely_scaled(low: tl.tensor, high: tl.tensor, scale: tl.tensor, ZERO: tl.constexpr) -> Weights:
+    """As `scaled`, in one more instruction a weight, for scales past the range of `affine`."""
     weights: tl.tuple = ()
     for p in tl.static_range(8):
         weights += ((biased_byte(low if p < 4 else high, p % 4) - (BYTE_BIAS + ZERO)) * scale,)

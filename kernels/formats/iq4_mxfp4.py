@@ -5,7 +5,7 @@ import triton.language as tl
 from gguf import quants
 from torch import Tensor
 
-from tapgate.kernels.formats.codes import float16, scaled
+from tapgate.kernels.formats.codes import Codes, float16, scaled, widely_scaled
 from tapgate.kernels.formats.fields import Weights, lane_words, value
 from tapgate.kernels.formats.planes import join, split_bits
 from tapgate.kernels.runtime.launch import inline
@@ -60,25 +60,29 @@ def _four_levels(table: tl.tensor, nibbles: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _weights(row: tl.tensor, table: tl.tensor, unit: tl.tensor, scale: tl.tensor) -> Weights:
+def _levels(row: tl.tensor, table: tl.tensor, unit: tl.tensor) -> Codes:
     nibbles = lane_words(row, unit, 0)
-    return scaled(_four_levels(table, nibbles), _four_levels(table, nibbles >> 16), scale, ZERO)
+    return _four_levels(table, nibbles), _four_levels(table, nibbles >> 16)
 
 
 @inline
 def decode_iq4_nl(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
-    return _weights(row, table, unit, float16(row, unit, 8 * UNITS))
+    low, high = _levels(row, table, unit)
+    return scaled(low, high, float16(row, unit, 8 * UNITS), ZERO)
 
 
 @inline
 def decode_iq4_xs(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
     own = value(row, unit, 16 * UNITS, tl.uint8).to(tl.int32) - 32
-    return _weights(row, table, unit, float16(row, unit // 8, 17 * UNITS // 2) * own.to(tl.float32))
+    low, high = _levels(row, table, unit)
+    return scaled(low, high, float16(row, unit // 8, 17 * UNITS // 2) * own.to(tl.float32), ZERO)
 
 
 @inline
 def decode_mxfp4(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
     """The levels are doubled, so the scale is 2 ** (exponent - 128). The two least are subnormal."""
-    exponent = value(row, unit, 16 * UNITS, tl.uint8).to(tl.int32)
+    word = value(row, unit // 4, 4 * UNITS, tl.int32)  # a load of bytes would give the GEMM's threads other units
+    exponent = (word >> (8 * (unit % 4))) & 255
     bits = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
-    return _weights(row, table, unit, bits.to(tl.float32, bitcast=True))
+    low, high = _levels(row, table, unit)
+    return widely_scaled(low, high, bits.to(tl.float32, bitcast=True), ZERO)

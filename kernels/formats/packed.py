@@ -34,6 +34,11 @@ class Packed:
         return self.columns // UNIT
 
     @property
+    def bits(self) -> float:
+        """For each weight."""
+        return self.row_words / self.units
+
+    @property
     def nbytes(self) -> int:
         return self.words.numel() * 4
 

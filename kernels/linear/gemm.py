@@ -1,4 +1,7 @@
-"""GEMM for prefill: float16 tensor-core operands and float32 sums. Weights are decoded a tile at a time."""
+"""GEMM for prefill: float16 tensor-core operands and float32 sums. Weights are decoded in registers."""
+
+import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -6,21 +9,44 @@ from torch import Tensor
 
 from tapgate.kernels.formats.fields import Weights
 from tapgate.kernels.formats.packed import Packed
-from tapgate.kernels.linear.operand import Operand
+from tapgate.kernels.linear.operand import STEP_COLUMNS, Operand
 from tapgate.kernels.moe.routing import Groups
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, inline, launch, pow2
 
-OUTPUTS, STEP_UNITS, WARPS, STAGES = 128, 2, 8, 3  # a tile on a GPU
+
+class Tile(NamedTuple):
+    outputs: int
+    rows: int
+    warps: int
+    stages: int
+
+
+def tile_for(matrix: Packed, routed: bool) -> Tile:
+    """More rows spread the cost of decoding, as far as shared memory and an expert's share of the rows allow."""
+    rows = tiles.EXPERT_ROWS if routed else tiles.MATMUL_ROWS
+    if INTERPRETED:
+        return Tile(512, rows, 1, 1)
+    if matrix.bits >= 16:
+        return Tile(64, 128, 4, 3) if has_large_smem() else Tile(64, 64, 4, 2)
+    return Tile(128, rows, 8, 3) if has_large_smem() else Tile(128, rows // 2, 8, 2)
 
 
 @inline
-def _in_order(decoded: Weights) -> tl.tensor:
-    """A decoder's eight tensors as one, [rows, units, 4, 2, 2, 2], whose flat order is the weights' own."""
+def _cell_outputs(BLOCK: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """A cell is one unit of one output. A tensor core wants outputs i and i + 8 of each 16 from the same thread."""
+    index = tl.arange(0, BLOCK * STEP) // STEP
+    return index % (BLOCK // 2) // 8 * 16 + index // (BLOCK // 2) * 8 + index % 8
+
+
+@inline
+def _as_tile(decoded: Weights, BLOCK: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Decoded cells as float16 [outputs, columns in pair order]. On sm_90 no weight leaves its thread."""
     w, factor = decoded
     even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
     odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
-    return tl.join(even, odd) * factor
+    cells = tl.reshape((tl.join(even, odd) * factor).to(tl.float16), (2, BLOCK // 16, 8, STEP, 16, 2))
+    return tl.reshape(tl.permute(cells, (1, 0, 2, 4, 3, 5)), (BLOCK, 32 * STEP))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -68,34 +94,30 @@ def matmul_kernel(
         if pairs is not None:
             row = tl.load(pairs + row)
         source = row // PAIRS_PER_INPUT
-        output = block * BLOCK + tl.arange(0, BLOCK)
-        packed = (words + tl.minimum(output, OUTPUTS - 1) * ROW_WORDS)[:, None, None]
-        inputs = values + source[:, None] * (32 * UNITS) + tl.arange(0, 32 * STEP)[None, :]
+        inputs = values + (place if pairs is None else source)[:, None] * (32 * UNITS) + tl.arange(0, 32 * STEP)
+        packed = words + tl.minimum(block * BLOCK + _cell_outputs(BLOCK, STEP), OUTPUTS - 1) * ROW_WORDS
+        unit = tl.arange(0, BLOCK * STEP) % STEP
+        live, scale = place < end, tl.load(scales + source)
         total = tl.zeros((BLOCK, ROWS), tl.float32)
         for start in range(0, UNITS, STEP):
-            unit = tl.minimum(start + tl.arange(0, STEP), UNITS - 1)[None, :, None]
-            weights = tl.reshape(_in_order(DECODE(packed, table, unit, UNITS)).to(tl.float16), (BLOCK, 32 * STEP))
-            total = tl.dot(weights, tl.trans(tl.load(inputs + start * 32)), total)
-        total *= tl.load(scales + source)[None, :]
-        inside = (place < end)[None, :] & (output < OUTPUTS)[:, None]
-        tl.store(out + row[None, :].to(tl.int64) * out_stride + output[:, None], total, mask=inside)
+            weights = _as_tile(DECODE(packed[None, :, None], table, start + unit[None, :, None], UNITS), BLOCK, STEP)
+            total = tl.dot(weights, tl.trans(tl.load(inputs + start * 32, mask=live[:, None], other=0.0)), total)
+        output = block * BLOCK + tl.arange(0, BLOCK)[:, None]
+        inside = live[None, :] & (output < OUTPUTS)
+        tl.store(out + row[None, :].to(tl.int64) * out_stride + output, total * scale[None, :], mask=inside)
 
 
 def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None) -> None:
     """out = x times the matrix. With `groups`, `out` has a row for each pair, and `x` one for each pair or row."""
     count, outputs = out.shape
-    experts = matrix.rows // outputs
-    step = matrix.units & -matrix.units  # the largest power of two that divides a row
-    block, step = (512, min(step, 16)) if INTERPRETED else (OUTPUTS, min(step, STEP_UNITS))
-    if matrix.type == "F32" and not INTERPRETED:  # a longer step would not fit in a small GPU's shared memory
-        step = 1
-    rows = tiles.EXPERT_ROWS if groups else tiles.MATMUL_ROWS // (1 if has_large_smem() else 2)
-    row_tiles = cdiv(count, rows) + min(experts, count) - 1
+    experts, tile = matrix.rows // outputs, tile_for(matrix, routed=groups is not None)
+    row_tiles = cdiv(count, tile.rows) + min(experts, count) - 1
     launch(
-        matmul_kernel, (cdiv(outputs, block), row_tiles), matrix.source, matrix.table, x.values, x.scales,
+        matmul_kernel, (cdiv(outputs, tile.outputs), row_tiles), matrix.source, matrix.table, x.values, x.scales,
         out, out.stride(0), groups and groups.pairs, groups and groups.sizes, matrix.entry_of, count,
         DECODE=matrix.decode, ROW_WORDS=matrix.row_words, UNITS=matrix.units, OUTPUTS=outputs,
         EXPERTS=experts, EXPERT_SPAN=pow2(experts), EXPERT_WORDS=matrix.expert_words(experts),
-        PAIRS_PER_INPUT=count // len(x.values), ROWS=rows, BLOCK=block, STEP=step, num_warps=WARPS, num_stages=STAGES,
+        PAIRS_PER_INPUT=count // len(x.values), ROWS=tile.rows, BLOCK=tile.outputs,
+        STEP=math.gcd(matrix.columns, STEP_COLUMNS.value) // 32, num_warps=tile.warps, num_stages=tile.stages,
         moved=matrix.nbytes // experts * min(experts, count) + x.values.nbytes + 4 * out.numel(),
     )  # fmt: skip

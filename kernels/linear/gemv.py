@@ -12,12 +12,13 @@ from tapgate.kernels.linear.operand import plane_order
 from tapgate.kernels.pointwise.deferred_norm import Normed, load_squares, norm_factors, publish
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, inline, launch, pow2
-from tapgate.kernels.runtime.occupancy import persistent_programs
+from tapgate.kernels.runtime.occupancy import persistent_programs, resident
 from tapgate.kernels.runtime.ptx import pdl_wait, prefetch
 
 TILE_WORDS = 80  # packed words that a thread holds at once
 MAXNREG_WIDE = (128, 255, 255, 255)  # registers of a thread, by the rows of its tile
 MAXNREG_NARROW = (96, 128, 168, 255)  # enough for `project` when one span covers a row, and more programs fit
+ONE_SHOT_BLOCK, ONE_SHOT_WAVES = 8, 2  # outputs of a program that takes only one block; how often they fill the GPU
 NORM_SPAN = tl.constexpr(4096 if INTERPRETED else 128)  # channels of the finished norm that one program writes
 
 
@@ -27,6 +28,13 @@ def outputs_per_block(matrix: Packed) -> int:
         return min(pow2(matrix.rows), 2**18 // pow2(matrix.units))
     fit = pow2(TILE_WORDS * matrix.units // matrix.row_words + 1) // 2
     return max(1, min(4, fit, pow2(matrix.rows // 256 + 1) // 2))
+
+
+def _is_one_shot(matrix: Packed, rows: int, warps: int) -> bool:
+    """Whether each block gets a program. One row of small codes is bound by decoding, and gains from a full GPU."""
+    if INTERPRETED or rows > 1 or matrix.bits > 7 or matrix.units > 32 * warps:
+        return False
+    return 256 <= matrix.rows // ONE_SHOT_BLOCK <= ONE_SHOT_WAVES * resident(warps, MAXNREG_WIDE[0])
 
 
 def _row_tiles(count: int) -> tuple[int, int]:
@@ -159,6 +167,9 @@ def project(matrices: Sequence[Packed], x: Normed, out: Tensor, normed: Tensor |
     row_tiles, rows = _row_tiles(len(out))
     shape = (cdiv(span, 32), (MAXNREG_NARROW if a.units <= span else MAXNREG_WIDE)[rows - 1])
     programs = persistent_programs(cdiv(a.rows, a_block) + cdiv(b_outputs, b_block), row_tiles, *shape)
+    if _is_one_shot(a, len(out), shape[0]):
+        a_block, shape = ONE_SHOT_BLOCK, (shape[0], MAXNREG_WIDE[0])
+        programs = cdiv(a.rows, a_block) + cdiv(b_outputs, b_block)
     with_norm = programs + (0 if normed is None else cdiv(x.width, NORM_SPAN.value))
     launch(
         project_kernel, (with_norm * row_tiles,), a.words, a.table, b.words, b.table, x.gained, x.squares,

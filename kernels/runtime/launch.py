@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ import triton
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0") == "1"
 
+_unhashed: deque[Any] = deque()  # in the order of their definition
+
 
 def inline(function: Callable[..., Any]) -> Any:
     """Mark a function that kernels call.
@@ -19,7 +22,16 @@ def inline(function: Callable[..., Any]) -> Any:
     The interpreter sets itself up again at each call of a `triton.jit` function, which costs more than most of
     these functions do, so there it is left as plain Python.
     """
-    return function if INTERPRETED else triton.jit(function)
+    if INTERPRETED:
+        return function
+    _unhashed.append(triton.jit(function))
+    return _unhashed[-1]
+
+
+def hash_callees_first() -> None:
+    """Otherwise Triton 3.6 keys a kernel in its disk cache by which kernels ran before it, and compiles it again."""
+    while _unhashed:
+        hash(_unhashed.popleft())
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,7 @@ _handler: ContextVar[Callable[[Launch], None]] = ContextVar("handler", default=L
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, moved: int = 0, **keywords: Any) -> None:
     """Launch `kernel`. Keywords are its constants and Triton's options."""
+    hash_callees_first()
     _handler.get()(Launch(kernel, grid, args, keywords, moved))
 
 

@@ -38,10 +38,8 @@ class Scratch:
             self.projected, rows("convolved"), rows("unit"), rows("gates"), rows("mixed", values), rows("gated", values)
         )
         self.z = self.projected[:, spec.conv_channels : spec.conv_channels + values]
-        self.solved: SolvedTiles | None = None
-        if borrowed := solved_shapes(spec, count):
-            unit, matrices, factors = (shaped(buffers[name], *shape) for name, shape in borrowed.items())
-            self.solved = SolvedTiles(unit.view(torch.float16), matrices.view(torch.float16), factors)
+        unit, matrices, factors = (shaped(buffers[name], *shape) for name, shape in solved_shapes(spec, count).items())
+        self.solved = SolvedTiles(unit.view(torch.float16), matrices.view(torch.float16), factors)
         keys = spec.kv_heads * spec.head_dim
         q_and_gate, k_and_v = self.projected[:, : 2 * queries], self.projected[:, 2 * queries :]
         self.attention = AttentionRows(

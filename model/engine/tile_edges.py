@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tapgate.kernels.runtime import buffer_sizes, tiles
+from tapgate.kernels.runtime import tiles
 from tapgate.model.spec import Spec
 
 
@@ -17,7 +17,6 @@ class TileEdges:
 
 def tile_edges(spec: Spec) -> TileEdges:
     grouped = tiles.GROUP_PAIRS // spec.experts_used if spec.experts else 0
-    delta = tiles.DELTA_ROWS if buffer_sizes.CHUNKED_DELTA else 1
-    prefill = max(tiles.MATMUL_ROWS, tiles.ROWWISE_ROWS, tiles.QUERY_ROWS, tiles.KEY_ROWS, grouped, delta)
+    prefill = max(tiles.MATMUL_ROWS, tiles.ROWWISE_ROWS, tiles.QUERY_ROWS, tiles.KEY_ROWS, tiles.DELTA_ROWS, grouped)
     splits = (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS)
-    return TileEdges(tiles.DECODE_ROWS, prefill, tiles.EXPERT_ROWS, splits, delta)
+    return TileEdges(tiles.DECODE_ROWS, prefill, tiles.EXPERT_ROWS, splits, tiles.DELTA_ROWS)

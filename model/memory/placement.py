@@ -23,7 +23,7 @@ OFFLOAD_CHUNK = 1024  # every chunk reads the offloaded experts again, so a chun
 # With an expert cache.
 OFFLOAD_GROWTH = 3  # this many times the least offload: a cache makes better use of memory than whole blocks do
 HOST_SHARE = 3 / 4  # of the host's budget, which that growth may pin
-CACHE_SHARE = 7 / 8  # of its entries, which the cache keeps when the prefill chunk grows
+CACHE_SHARE = 5 / 6  # of its entries, which the cache keeps when the prefill chunk grows
 
 
 class UnderFloor(BadInput):

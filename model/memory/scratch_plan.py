@@ -2,7 +2,6 @@
 
 import math
 
-from tapgate.kernels.runtime import buffer_sizes
 from tapgate.kernels.runtime.buffer_sizes import DELTA_TILE, GPU_SPLITS, STREAM_SHARE
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.memory.buffers import Buffer
@@ -19,8 +18,6 @@ def _padded(columns: int) -> int:
 
 def solved_shapes(spec: Spec, rows: int) -> dict[str, tuple[int, int]]:
     """What the chunked delta rule borrows of attention's buffers, which are idle then. In `SolvedTiles`' order."""
-    if not buffer_sizes.CHUNKED_DELTA:
-        return {}
     rows, heads = -(-rows // DELTA_TILE) * DELTA_TILE, spec.value_heads
     columns = {"q_normed": 2 * spec.key_heads * spec.delta_dim, "q": 2 * heads * DELTA_TILE, "k": 3 * heads}
     return {name: (rows, n) for name, n in columns.items()}

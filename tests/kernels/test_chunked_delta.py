@@ -1,5 +1,4 @@
 from contextlib import closing, nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
@@ -16,16 +15,14 @@ from tapgate.gates.request import Request
 from tapgate.gates.taps import bitwise, clauses, suite
 from tapgate.gates.taps.replay import replay
 from tapgate.gates.taps.scenarios import Scenario, StepWriter, tile_crossing_rows
-from tapgate.kernels.deltanet.chunked import SolvedTiles, chunked_delta_rule
+from tapgate.kernels.deltanet.chunked import chunked_delta_rule
 from tapgate.kernels.deltanet.common import DeltaLayer, DeltaRows
-from tapgate.kernels.runtime import buffer_sizes
 from tapgate.kernels.runtime.launch import cdiv
 from tapgate.kernels.runtime.tiles import DELTA_ROWS
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.engine.tile_edges import tile_edges
-from tapgate.model.memory.scratch_plan import scratch_buffers
-from tapgate.tools.fixture import PRESETS, tiny_model
+from tapgate.tools.fixture import tiny_model
 
 KEY_HEADS, VALUE_HEADS, COUNT = 2, 6, 2 * DELTA_ROWS + 5
 
@@ -52,11 +49,8 @@ def run(b, inputs, cuts, grouped=False):
     layer = DeltaLayer(*small, b.poison(2, 3, VALUE_HEADS, dim, dim), None, grouped)
     output = b.poison(COUNT + 1, VALUE_HEADS * dim)
     for start, end in zip((0, *cuts), (*cuts, COUNT), strict=True):
-        padded = cdiv(end - start, DELTA_ROWS) * DELTA_ROWS
-        halves = (b.poison(padded, n, dtype=torch.float16) for n in (2 * unit.shape[1], 4 * VALUE_HEADS * DELTA_ROWS))
         rows = DeltaRows(None, *(x[start:end] for x in (convolved, unit, gates, output)), None)
-        solved = SolvedTiles(*halves, b.poison(padded, 3 * VALUE_HEADS))
-        chunked_delta_rule(layer, b.batch((1, start, end - start)), rows, solved)
+        chunked_delta_rule(layer, b.batch((1, start, end - start)), rows, b.solved(rows))
     assert output[COUNT].isnan().all() and layer.states[0].isnan().all()
     return output[:COUNT].view(v.shape), layer.states[1, (COUNT - 1) % 3].mT
 
@@ -90,11 +84,6 @@ def test_a_cut_after_whole_tiles_changes_no_bit(b):
     assert all(map(torch.equal, run(b, inputs, ()), run(b, inputs, (DELTA_ROWS,))))
 
 
-@pytest.fixture
-def chunked(monkeypatch):
-    monkeypatch.setattr(buffer_sizes, "CHUNKED_DELTA", True)
-
-
 @pytest.fixture(scope="module")
 def realistic(tmp_path_factory, device):
     sizes = awkward.sizes(device) | {"experts": 0, "experts_used": 0, "expert_width": 0, "has_draft": False}
@@ -121,31 +110,19 @@ FAULTS = {
 }
 
 
-def test_the_taps_gate_passes_on_the_realistic_fixture(b, chunked, realistic):
+def test_the_taps_gate_passes_on_the_realistic_fixture(b, realistic):
     assert judged(realistic).verdict == "pass"
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_taps_gate_catches(b, chunked, realistic, fault):
+def test_the_taps_gate_catches(b, realistic, fault):
     with edit_kernel(*FAULTS[fault])():
         assert judged(realistic).failure.tap in ("attn_output-0", "new_state-0")
 
 
-def test_a_long_chunk_has_the_bits_of_the_chunks_that_are_judged(b, chunked, realistic):
+def test_a_long_chunk_has_the_bits_of_the_chunks_that_are_judged(b, realistic):
     """On a GPU, the gate's engine takes longer chunks than the oracle judges."""
     chunk = cdiv(tile_crossing_rows(tile_edges(realistic.model.spec)), DELTA_ROWS) * DELTA_ROWS + DELTA_ROWS
     setup = EngineConfig(ctx=chunk + bitwise.PROMPT_ROWS, slots=2, depth=3, chunk=chunk, draft=False)
     with closing(Engine(realistic.model, setup, realistic.device)) as engine:
         assert bitwise.prefill_equals_its_tapped_chunks(bitwise.BitwiseHarness(engine, 0)).verdict == "pass"
-
-
-def test_scratch_grows_only_where_attention_has_too_little(monkeypatch):
-    def growth(spec):
-        sizes = []
-        for chunked in (False, True):
-            monkeypatch.setattr(buffer_sizes, "CHUNKED_DELTA", chunked)
-            sizes.append(sum(buffer.nbytes for buffer in scratch_buffers(spec, EngineConfig())))
-        return sizes[1] - sizes[0]
-
-    released = PRESETS["35B-A3B"].spec
-    assert growth(released) == 0 < growth(replace(released, heads=8))

@@ -49,7 +49,7 @@ def test_delta_carries_state_across_chunks_decode_and_a_rollback(b):
 
     for start, count in ((0, 2), (2, 35), (37, 1)):
         rows = delta_rows(b, projected[start : start + count].clone())
-        delta_prefill(layer, b.batch((1, start, count)), rows)
+        delta_prefill(layer, b.batch((1, start, count)), rows, b.solved(rows))
         check(rows, 0, start, count, set(expected) - {"gated"})
     rejected = b.normal(2, projected.shape[1])
     delta_decode(

@@ -1,14 +1,19 @@
 """What the kernel tests share: random operands, poisoned outputs and a row-wise comparison."""
 
+import math
+
 import numpy as np
 import torch
 
 from tapgate.gates.oracle.weights.dequant import dequantize
 from tapgate.kernels.batch import Batch
+from tapgate.kernels.deltanet.chunked import SolvedTiles
 from tapgate.kernels.formats.packed import pack
-from tapgate.kernels.linear.operand import Operand
+from tapgate.kernels.linear.operand import STEP_COLUMNS, Operand
 from tapgate.kernels.moe.routing import Routing
 from tapgate.kernels.pointwise.deferred_norm import Normed, enter
+from tapgate.kernels.runtime.launch import cdiv
+from tapgate.kernels.runtime.tiles import DELTA_ROWS
 from tapgate.tools.fixture import random_rows
 
 EPS = 1e-6
@@ -45,6 +50,12 @@ class Bench:
     def operand(self, rows, columns, dtype):
         return Operand(self.poison(rows, columns, dtype=dtype), self.poison(rows))
 
+    def solved(self, rows):
+        """The chunked delta rule's buffers for these `DeltaRows`."""
+        padded, heads = cdiv(len(rows.unit), DELTA_ROWS) * DELTA_ROWS, rows.gates.shape[1] // 2
+        halves = (self.poison(padded, n, dtype=torch.float16) for n in (2 * rows.unit.shape[1], 4 * heads * DELTA_ROWS))
+        return SolvedTiles(*halves, self.poison(padded, 3 * heads))
+
     def routing(self, logits, used, scale=1.0):
         rows, experts = len(logits), logits.shape[1] - 1
         chosen = self.poison(rows, used, dtype=torch.int32)
@@ -65,8 +76,14 @@ def from_planes(x):
     return x.unflatten(1, (8, -1)).transpose(1, 2).flatten(1)
 
 
+def from_pairs(x):
+    step = math.gcd(x.shape[1], STEP_COLUMNS.value)
+    return x.unflatten(1, (-1, 16, step // 32, 2)).transpose(2, 3).flatten(1)
+
+
 def read(operand):
-    return operand.values.double() * operand.scales[:, None] if operand.is_half else from_planes(operand.values)
+    values = operand.values
+    return from_pairs(values).double() * operand.scales[:, None] if operand.is_half else from_planes(values)
 
 
 def assert_close(actual, expected, limit=F32):

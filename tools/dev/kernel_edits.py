@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from tapgate.gates.mutants.kernel_edit import kernel_functions, python_function, source_of
 from tapgate.kernels.formats.registry import FORMATS
-from tapgate.kernels.runtime.buffer_sizes import CHUNKED_DELTA
 
 COMPARISONS = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq, ast.NotEq: ast.Eq}
 OPERATORS = {
@@ -22,9 +21,7 @@ OPPOSITES = {"minimum": "maximum", "maximum": "minimum", "min": "max", "max": "m
 SHAPES = {"arange": 0, "zeros": 0, "static_range": 0, "len": 0, "full": 0, "inline_asm_elementwise": 0}
 SHAPES |= dict.fromkeys(("reshape", "permute", "broadcast_to", "sum", "max", "min", "cumsum"), 1)
 HINTS = ("prefetch", "prefetch_each", "_fetch_block", "pdl_wait")  # they bear on speed and ordering, not on values
-# Kernels that the gates do not launch: the expert cache's, and those of the other form of the delta rule.
-NOT_RUN = {"assign_entries_kernel", "copy_missing_kernel"}
-NOT_RUN |= {"delta_rule_kernel"} if CHUNKED_DELTA else {"delta_solve_kernel", "delta_scan_kernel"}
+NOT_RUN = {"assign_entries_kernel", "copy_missing_kernel"}  # the default gates have no expert cache
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ NARROWING = {
     "parallel": "--parallel",
     "depth": "--mtp",
     "expert_cache": "--expert-cache",
-    "chunked_delta": "TAPGATE_CHUNKED_DELTA",
 }
 
 

@@ -6,7 +6,10 @@ Its arguments are a compute capability, a folder that the processes share, and e
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager, suppress
+from ctypes.util import find_library
 from pathlib import Path
+
+from triton.backends.nvidia.driver import CudaLauncher
 
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import Launch, intercept
@@ -55,9 +58,12 @@ def own_share(claims: Path) -> Iterator[None]:
 
 
 def main(capability: str, claims: str, *paths: str) -> None:
-    with compiling(int(capability)), own_share(Path(claims)):
+    with compiling(int(capability)) as kernels, own_share(Path(claims)):
         for path, draft in zip(paths[::2], paths[1::2], strict=True):
             launch_passes(open_model(path, draft or None))
+    if find_library("cuda"):  # Triton also builds a C module to launch each kernel, and links it to the driver
+        for _, kernel in kernels:
+            CudaLauncher(kernel.src, kernel.metadata)
 
 
 if __name__ == "__main__":

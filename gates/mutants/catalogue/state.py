@@ -82,7 +82,7 @@ MUTANTS = (
         "reused_slot_inherits_state_taps", "state_predelta-0",
         together(
             wrap_method(Engine, "reset", _leave_the_state_for_position_0),
-            edit_kernel("delta_rule_kernel", "spread(start, cell) > 0", "spread(start, cell) >= 0"),
+            edit_kernel("delta_scan_kernel", "spread(start, cell) > 0", "spread(start, cell) >= 0"),
             edit_kernel("delta_scan_kernel", "spread(start, cell) > 0", "spread(start, cell) >= 0"),
             wrap_method(Tapper, "states", _tap_the_state_as_it_is),
         ),

@@ -148,15 +148,6 @@ def test_gpu_tests_alone_needs_a_gpu(gate):
     assert [gate("gpu-tests", gpus=gpus).returncode for gpus in (0, 1)] == [69, 0]
 
 
-def test_the_chunked_delta_rule_has_a_record_of_its_own(gate, tmp_path, monkeypatch):
-    for chunked in "01":
-        monkeypatch.setenv("TAPGATE_CHUNKED_DELTA", chunked)
-        report = json.loads(gate("sampling", "--evidence", "records", "--json").stdout)
-        assert ("chunked_delta" in report["provenance"]) == (chunked == "1")
-    records = [json.loads(path.read_text()) for path in (tmp_path / "records").glob("*.json")]
-    assert {found["default_inputs"]: found["flags"] for found in records} == {True: {}, False: {"chunked_delta": True}}
-
-
 two_cores = pytest.mark.skipif(joblib.cpu_count() < 2, reason="gates run in parallel only on two cores")
 
 

@@ -165,7 +165,6 @@ def test_clause_that_cannot_apply_to_the_default_run_is_named_but_not_asked_for(
     [
         ({"ctx": 64}, "-c"),
         ({"expert_cache": True}, "--expert-cache"),
-        ({"chunked_delta": True}, "TAPGATE_CHUNKED_DELTA"),
     ],
 )
 def test_run_with_a_shortened_context_or_other_kernels_does_not_count(changed, flags, name):

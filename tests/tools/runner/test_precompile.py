@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import joblib
 import pytest
 import torch
 
@@ -45,10 +46,11 @@ print(ahead, len(asked), *hits)
 
 
 @pytest.fixture
-def on_a_gpu(monkeypatch):
+def on_a_gpu(monkeypatch, tmp_path):
     """A request, and the progress lines that it is given."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     monkeypatch.setenv(precompile.JOBS, "2")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     lines = []
     return Request(open_model(MODEL), GPU, progress=lines.append), lines
 
@@ -93,15 +95,37 @@ def test_a_failure_is_only_a_notice(script, said, on_a_gpu, monkeypatch, tmp_pat
     assert "not compiled ahead" in lines[-1] and said in lines[-1]
 
 
-def test_nothing_starts_unless_asked_for_on_a_gpu_with_a_small_model(on_a_gpu, monkeypatch):
+def test_nothing_starts_on_a_cpu_with_a_large_model_or_when_turned_off(on_a_gpu, monkeypatch):
     request, lines = on_a_gpu
     monkeypatch.setattr(precompile, "run_workers", lambda *_: lines.append("started"))
     precompile.precompile(replace(request, device=INTERPRETER))
-    monkeypatch.setattr(process_pool, "PARALLEL_BYTES", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(process_pool, "PARALLEL_BYTES", 0)
+        precompile.precompile(request)
+    monkeypatch.setenv(precompile.JOBS, "0")
     precompile.precompile(request)
+    assert lines == []
+
+
+def test_a_cache_is_filled_once_for_each_set_of_models(on_a_gpu, monkeypatch, tmp_path):
+    runs, first = [], on_a_gpu[0]
+    monkeypatch.setattr(precompile, "run_workers", lambda count, arguments, notice: runs.append(len(arguments)))
+    for request in (first, first, replace(first, awkward=tmp_path)) * 2:
+        precompile.precompile(request)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
+    precompile.precompile(first)
+    assert runs == [4, 6, 4]
+
+
+@pytest.mark.parametrize(("cores", "gib", "started"), [(64, 128, [16]), (8, 128, [8]), (8, 7, [3]), (1, 128, [])])
+def test_the_default_follows_the_cores_and_the_memory(cores, gib, started, on_a_gpu, monkeypatch):
+    runs = []
     monkeypatch.delenv(precompile.JOBS)
-    precompile.precompile(request)
-    assert lines == [f"{precompile.JOBS} is ignored, because the model is too large for each process to load"]
+    monkeypatch.setattr(joblib, "cpu_count", lambda: cores)
+    monkeypatch.setattr(precompile, "free_host_memory", lambda: gib << 30)
+    monkeypatch.setattr(precompile, "run_workers", lambda count, *_: runs.append(count))
+    precompile.precompile(on_a_gpu[0])
+    assert runs == started
 
 
 def test_a_count_that_is_no_number_is_refused(on_a_gpu, monkeypatch):

@@ -16,7 +16,6 @@ from tapgate.gates.report import Report
 from tapgate.gates.report.provenance import provenance
 from tapgate.gates.server.target import ServerTarget
 from tapgate.gates.verdict import Clause, Failure, GateResult
-from tapgate.kernels.runtime import buffer_sizes
 from tapgate.model.device import Device, find_device, select_device
 from tapgate.model.engine.runnable import require_runnable
 from tapgate.model.errors import BadInput, TapgateError
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from tapgate.model.file import ModelFile
 
 GPU_TIME_LIMIT = 1800
+HOST_THREADS = 2
 
 
 def _embedded_set(model: "ModelFile") -> Path | None:
@@ -53,6 +53,13 @@ def _awkward_model(device: Device) -> Iterator[Path]:
 
     with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
         yield Path(tiny_model(Path(folder) / "awkward.gguf", realistic=True, **sizes(device)).path)
+
+
+def _limit_host_threads() -> None:
+    """Beside a GPU, the host's tensors are small. On a busy host, each op on them would wait for its slowest thread."""
+    import torch
+
+    torch.set_num_threads(min(torch.get_num_threads(), HOST_THREADS))
 
 
 def _may_run_in_parallel(request: "Request", limit: int) -> bool:
@@ -163,12 +170,11 @@ def command(
     record = RecordWriter(evidence) if evidence else None
     embedded = _embedded_set(model)
     request = Request(model, chosen, refset or embedded, progress=notice, server=server, **flags)
-    switches = {"chunked_delta": True} if buffer_sizes.CHUNKED_DELTA else {}
-    report = Report(chosen, [], provenance(model, request.refset if "taps" in names else refset) | switches)
+    report = Report(chosen, [], provenance(model, request.refset if "taps" in names else refset))
 
     def end() -> int:
         if record:
-            notice(f"evidence: {record.write(report, flags | switches, embedded=bool(embedded and not refset))}")
+            notice(f"evidence: {record.write(report, flags, embedded=bool(embedded and not refset))}")
         return output.finish(report)
 
     if limit is None:
@@ -177,6 +183,8 @@ def command(
     with_awkward = "mutants" in names or (embedded and ("taps" in names or "schedule" in names))
     with gpu_lock(chosen, wait, notice), _awkward_model(chosen) if with_awkward else nullcontext() as awkward:
         request = replace(request, awkward=awkward)
+        if engine_gates and chosen.is_gpu:
+            _limit_host_threads()
         if engine_gates:
             precompile(request)
         _run(names, request, limit, report, output, end)
