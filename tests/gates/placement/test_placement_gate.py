@@ -37,7 +37,7 @@ def verdicts(clauses):
 def test_passes_with_every_clause_run(asked):
     result = gate.run(asked)
     assert set(verdicts(result.clauses).values()) == {"pass"}, result.first_failure
-    assert len(result.clauses) == 15
+    assert len(result.clauses) == 16
     assert sum(interval["midpoint"] is not None for interval in result.data["bands"]) == 2
     assert all(item["measured"] > 0 for item in result.data["items"]) and len(result.data["items"]) == 6
 
@@ -90,12 +90,12 @@ def test_the_host_floor_run_offloads_at_a_gpus_context_too(asked, no_passes):
 
 
 def test_every_clause_has_a_mutant(asked, no_passes):
-    clauses = gate.run(replace(asked, expert_cache=True)).clauses
+    clauses = gate.run(asked).clauses
     assert {mutant.expected for mutant in MUTANTS} == set(verdicts(clauses))
 
 
 def test_an_expert_cache_is_held_to_the_bits_and_to_the_plan(asked):
-    cache = runs.RunCache(replace(asked, parallel=1, n_cpu_moe=1, expert_cache=True))
+    cache = runs.RunCache(replace(asked, parallel=1, n_cpu_moe=1))
     clauses = [gate.expert_cache_clause(cache), *gate.plan_clauses(cache)]
     assert verdicts(clauses)["expert_cache_keeps_bits"] == verdicts(clauses)["plan_matches_each_item"] == "pass"
     plain, cached = cache.done.values()

@@ -13,6 +13,7 @@ from unittest.mock import MagicMock
 from tapgate.model.errors import BadInput
 
 torch = sys.modules["torch"] = MagicMock(OutOfMemoryError=MemoryError, __version__="0")
+torch.get_num_threads.return_value = 1
 torch.cuda.device_count.return_value = int(os.environ.get("STAND_IN_GPUS", "0"))
 torch.cuda.get_device_name.return_value = "Stand-in GPU"
 torch.cuda.get_device_capability.return_value = (9, 0)

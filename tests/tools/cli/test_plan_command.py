@@ -29,7 +29,7 @@ def test_items_add_up_and_the_floor_is_exact(full_size_path):
 
 @pytest.mark.parametrize(
     ("budget", "said"),
-    [("11.25G", "the GPU caches 3,931 experts"), ("2.91G", "would not hold"), ("80G", "no experts are offloaded")],
+    [("11.25G", "the GPU caches 3,538 experts"), ("2.91G", "would not hold"), ("80G", "no experts are offloaded")],
 )
 def test_it_says_what_became_of_the_expert_cache(full_size_path, budget, said):
     assert said in plan("-m", full_size_path, "--gpu-memory", budget, "--host-memory", "64G", "--expert-cache").stderr

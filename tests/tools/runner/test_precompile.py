@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import joblib
 import pytest
@@ -132,3 +133,29 @@ def test_a_count_that_is_no_number_is_refused(on_a_gpu, monkeypatch):
     monkeypatch.setenv(precompile.JOBS, "many")
     with pytest.raises(BadInput, match="must be a number of processes, not 'many'"):
         precompile.precompile(on_a_gpu[0])
+
+
+KEYS = """
+import sys
+from contextlib import nullcontext
+from tapgate.gates.mutants.kernel_edit import edit_kernel, kernel_functions
+from tapgate.kernels.runtime.launch import intercept, launch
+
+kernels = {name: kernel for name, kernel in kernel_functions().items() if name.endswith("_kernel")}
+fault = edit_kernel("side_by_side", "range(7)", "range(8)")() if "edited" in sys.argv else nullcontext()
+with fault, intercept(lambda call, proceed: None):
+    launch(None, (1,))
+print(sorted((name, kernels[name].cache_key) for name in sorted(kernels, reverse="backwards" in sys.argv)))
+"""
+
+
+def test_a_kernels_key_in_the_disk_cache_does_not_depend_on_what_ran_before():
+    """It is Triton 3.6 that needs help with this, so the test takes the one that `.ci/engines` installs."""
+    tested = Path(__file__).parents[3] / ".venv" / "triton-3.6"
+    path = os.pathsep.join(filter(None, [str(tested), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": path}
+    first, *others = (
+        subprocess.check_output([sys.executable, "-P", "-c", KEYS, how], env=env)
+        for how in ("forwards", "backwards", "edited")
+    )
+    assert b"project_kernel" in first and others == [first, first]
