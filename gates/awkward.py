@@ -12,7 +12,7 @@ from tapgate.model.file import open_model
 from tapgate.model.spec import Spec, Yarn
 
 TAPS_CLAUSE = "engine_passes_at_awkward_sizes"
-CONTEXT = 100  # of its long run: the first model answers for length
+CONTEXT = 164  # of its long run: the first model answers for length
 
 # Few widths or counts are powers of two, there are three value heads to a key head, and no scale is 1.
 _SIZES = {"expert_width": 96, "ffn_width": 160, "expert_scale": 1.5, "yarn": Yarn(4.0, 4096)}

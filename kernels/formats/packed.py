@@ -34,8 +34,7 @@ class Packed:
         return self.columns // UNIT
 
     @property
-    def bits(self) -> float:
-        """For each weight."""
+    def bits_per_weight(self) -> float:
         return self.row_words / self.units
 
     @property

@@ -27,7 +27,7 @@ def tile_for(matrix: Packed, routed: bool) -> Tile:
     rows = tiles.EXPERT_ROWS if routed else tiles.MATMUL_ROWS
     if INTERPRETED:
         return Tile(512, rows, 1, 1)
-    if matrix.bits >= 16:
+    if matrix.bits_per_weight >= 16:
         return Tile(64, 128, 4, 3) if has_large_smem() else Tile(64, 64, 4, 2)
     return Tile(128, rows, 8, 3) if has_large_smem() else Tile(128, rows // 2, 8, 2)
 

@@ -18,8 +18,13 @@ from tapgate.kernels.runtime.ptx import pdl_wait, prefetch
 TILE_WORDS = 80  # packed words that a thread holds at once
 MAXNREG_WIDE = (128, 255, 255, 255)  # registers of a thread, by the rows of its tile
 MAXNREG_NARROW = (96, 128, 168, 255)  # enough for `project` when one span covers a row, and more programs fit
-ONE_SHOT_BLOCK, ONE_SHOT_WAVES = 8, 2  # outputs of a program that takes only one block; how often they fill the GPU
 NORM_SPAN = tl.constexpr(4096 if INTERPRETED else 128)  # channels of the finished norm that one program writes
+
+# One row against a type of few bits is bound by decoding. It is quickest with a program for each block.
+ONE_SHOT_BITS = 7
+ONE_SHOT_BLOCK = 8  # outputs
+ONE_SHOT_LEAST_BLOCKS = 256  # fewer would leave multiprocessors idle
+ONE_SHOT_MOST_WAVES = 2  # in blocks for each resident program; a taller matrix, such as a head, stays persistent
 
 
 def outputs_per_block(matrix: Packed) -> int:
@@ -31,10 +36,10 @@ def outputs_per_block(matrix: Packed) -> int:
 
 
 def _is_one_shot(matrix: Packed, rows: int, warps: int) -> bool:
-    """Whether each block gets a program. One row of small codes is bound by decoding, and gains from a full GPU."""
-    if INTERPRETED or rows > 1 or matrix.bits > 7 or matrix.units > 32 * warps:
+    if INTERPRETED or rows > 1 or matrix.bits_per_weight > ONE_SHOT_BITS or matrix.units > 32 * warps:
         return False
-    return 256 <= matrix.rows // ONE_SHOT_BLOCK <= ONE_SHOT_WAVES * resident(warps, MAXNREG_WIDE[0])
+    blocks = matrix.rows // ONE_SHOT_BLOCK
+    return ONE_SHOT_LEAST_BLOCKS <= blocks <= ONE_SHOT_MOST_WAVES * resident(warps, MAXNREG_WIDE[0])
 
 
 def _row_tiles(count: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ class TileEdges:
     prefill_rows: int  # a chunk with more rows takes several tiles in every kernel
     expert_rows: int  # an expert with more of a chunk's rows takes several tiles
     positions: tuple[int, ...]  # where attention takes a second split, and where a split takes a second read
-    delta_rows: int = 1  # a prompt keeps its bits when it is cut at multiples of this
+    delta_rows: int  # a prompt keeps its bits when it is cut at multiples of this
 
 
 def tile_edges(spec: Spec) -> TileEdges:

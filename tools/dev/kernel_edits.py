@@ -21,7 +21,7 @@ OPPOSITES = {"minimum": "maximum", "maximum": "minimum", "min": "max", "max": "m
 SHAPES = {"arange": 0, "zeros": 0, "static_range": 0, "len": 0, "full": 0, "inline_asm_elementwise": 0}
 SHAPES |= dict.fromkeys(("reshape", "permute", "broadcast_to", "sum", "max", "min", "cumsum"), 1)
 HINTS = ("prefetch", "prefetch_each", "_fetch_block", "pdl_wait")  # they bear on speed and ordering, not on values
-NOT_RUN = {"assign_entries_kernel", "copy_missing_kernel"}  # only the placement gate has an expert cache
+NOT_RUN = {"assign_entries_kernel", "copy_missing_kernel"}  # only the placement gate runs these, and edits skip it
 
 
 @dataclass(frozen=True)

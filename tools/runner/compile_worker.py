@@ -13,6 +13,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import Launch, intercept
+from tapgate.kernels.runtime.occupancy import resident_limit
 from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig
 from tapgate.model.engine.engine import Engine
@@ -20,6 +21,8 @@ from tapgate.model.file import ModelFile, open_model
 from tapgate.model.generate.speculative import Decoder
 from tapgate.model.taps.stepper import Tapper
 from tapgate.tools.runner.compiling import compiling, launch_sampled_pass
+
+LARGE_GPU_PROGRAMS = 1024  # a GEMV's form can depend on how many programs the GPU runs at once
 
 
 def launch_passes(model: ModelFile) -> None:
@@ -58,7 +61,7 @@ def own_share(claims: Path) -> Iterator[None]:
 
 
 def main(capability: str, claims: str, *paths: str) -> None:
-    with compiling(int(capability)) as kernels, own_share(Path(claims)):
+    with compiling(int(capability)) as kernels, own_share(Path(claims)), resident_limit(LARGE_GPU_PROGRAMS):
         for path, draft in zip(paths[::2], paths[1::2], strict=True):
             launch_passes(open_model(path, draft or None))
     if find_library("cuda"):  # Triton also builds a C module to launch each kernel, and links it to the driver

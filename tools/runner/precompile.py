@@ -44,9 +44,9 @@ def precompile(request: "Request") -> None:
         if not done.exists():
             request.progress(f"compiling kernels in {jobs} processes")
             with tempfile.TemporaryDirectory(prefix="tapgate-") as claims:
-                run_workers(jobs, [capability, claims, *models], request.progress)
-            done.parent.mkdir(parents=True, exist_ok=True)
-            done.touch()
+                if run_workers(jobs, [capability, claims, *models], request.progress):
+                    done.parent.mkdir(parents=True, exist_ok=True)
+                    done.touch()
     except OSError as error:
         request.progress(f"kernels were not compiled ahead: {error}")
 
@@ -73,8 +73,8 @@ def _marker(capability: int, request: "Request") -> Path:
     return Path(triton.knobs.cache.dir, f"tapgate-{key.hexdigest()}")
 
 
-def run_workers(count: int, arguments: Sequence[int | str | Path], notice: Callable[[str], None]) -> None:
-    """Run `compile_worker` to its end in `count` processes, and say so if one fails."""
+def run_workers(count: int, arguments: Sequence[int | str | Path], notice: Callable[[str], None]) -> bool:
+    """Run `compile_worker` to its end in `count` processes. If one fails, say so and return False."""
     command = [sys.executable, "-P", "-m", "tapgate.tools.runner.compile_worker", *map(str, arguments)]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
     deadline = time.monotonic() + LIMIT_SECONDS
@@ -90,3 +90,4 @@ def run_workers(count: int, arguments: Sequence[int | str | Path], notice: Calla
             log.seek(0)
             ending = f"stopped after {LIMIT_SECONDS} s" if codes[0] is None else f"exit code {codes[0]}"
             notice(f"some kernels were not compiled ahead: {'; '.join([ending, *log.read().splitlines()[-1:]])}")
+    return not codes

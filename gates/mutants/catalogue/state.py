@@ -83,7 +83,6 @@ MUTANTS = (
         together(
             wrap_method(Engine, "reset", _leave_the_state_for_position_0),
             edit_kernel("delta_scan_kernel", "spread(start, cell) > 0", "spread(start, cell) >= 0"),
-            edit_kernel("delta_scan_kernel", "spread(start, cell) > 0", "spread(start, cell) >= 0"),
             wrap_method(Tapper, "states", _tap_the_state_as_it_is),
         ),
         RESTART, "vllm-project/vllm#51565", model="dense", step=9,

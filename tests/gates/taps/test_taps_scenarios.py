@@ -16,7 +16,7 @@ from tapgate.refsets.store.reader import open_set
 from tapgate.tools.false_alarms import prompts
 
 SPEC = embedded().spec
-GPU = TileEdges(decode_rows=4, prefill_rows=512, expert_rows=128, positions=(64, 4096))
+GPU = TileEdges(decode_rows=4, prefill_rows=512, expert_rows=128, positions=(64, 4096), delta_rows=32)
 
 
 @pytest.mark.parametrize("edges", [tile_edges(SPEC), GPU, replace(GPU, prefill_rows=4096)])

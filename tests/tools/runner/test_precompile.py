@@ -94,6 +94,7 @@ def test_a_failure_is_only_a_notice(script, said, on_a_gpu, monkeypatch, tmp_pat
     monkeypatch.setattr(sys, "executable", str(python))
     precompile.precompile(request)
     assert "not compiled ahead" in lines[-1] and said in lines[-1]
+    assert not list(tmp_path.glob("cache/*"))  # so the next run tries again
 
 
 def test_nothing_starts_on_a_cpu_with_a_large_model_or_when_turned_off(on_a_gpu, monkeypatch):
@@ -110,7 +111,7 @@ def test_nothing_starts_on_a_cpu_with_a_large_model_or_when_turned_off(on_a_gpu,
 
 def test_a_cache_is_filled_once_for_each_set_of_models(on_a_gpu, monkeypatch, tmp_path):
     runs, first = [], on_a_gpu[0]
-    monkeypatch.setattr(precompile, "run_workers", lambda count, arguments, notice: runs.append(len(arguments)))
+    monkeypatch.setattr(precompile, "run_workers", lambda count, arguments, notice: not runs.append(len(arguments)))
     for request in (first, first, replace(first, awkward=tmp_path)) * 2:
         precompile.precompile(request)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
