@@ -102,6 +102,8 @@ def command(
         chosen,
     )
     lines = [f"device: {chosen.description}", *model.notices, placed.notice, f"sampling: {settings.describe()}"]
+    if placed.setup.n_cpu_moe and chosen.is_gpu and not expert_cache:
+        lines.append("placement: --expert-cache would keep recently used experts on the GPU, and pin more host memory")
     if ctx > model.spec.context:
         lines.append(f"-c {ctx} is past the {model.spec.context} positions that the model declares")
     lines += [f"sampling: {key} is in the file, and is not applied" for key in settings.ignored]
