@@ -16,7 +16,6 @@ from unittest import mock
 import triton
 
 from tapgate.gates.mutants.inject import Injection
-from tapgate.kernels.runtime.launch import hash_callees_first
 
 _KERNELS = "tapgate.kernels"
 _numbers = itertools.count()
@@ -87,7 +86,8 @@ def _replaced(original: Any, replacement: Any) -> Iterator[None]:
 
     The others keep their compiled code, and so do the originals, for when they are back.
     """
-    hash_callees_first()  # or an original would be keyed by the replacement's source
+    # Otherwise an original could be keyed by the replacement's source.
+    pkgutil.resolve_name(f"{_KERNELS}.runtime.launch:hash_callees_first")()
     formats = pkgutil.resolve_name(f"{_KERNELS}.formats.registry:FORMATS")
     pending, seen = [(original, replacement)], {id(original), id(replacement)}
     with ExitStack() as stack:
