@@ -1,0 +1,22 @@
+import pytest
+from click.testing import CliRunner
+
+from tapgate.tools.dev import auto_depth
+from tapgate.tools.fixture import tiny_model
+
+SMALL = {"recurrent": (False,), "experts": 0, "width": 64, "ffn_width": 64, "heads": 2, "kv_heads": 1, "vocab": 512}
+
+
+def test_proposals_are_right_as_scripted_at_every_depth(tmp_path, device, monkeypatch):
+    from tapgate.tools.bench import engine
+
+    samples, decode_sample = [], engine.decode_sample
+    monkeypatch.setattr(engine, "decode_sample", lambda *args: samples.append(decode_sample(*args)) or samples[-1])
+    model = tiny_model(tmp_path / "m.gguf", "F32", **SMALL)
+    flags = ["-m", model.path, "--device", device.name, "-n", 2, "-r", 1, "--right", 0, "--right", 1]
+    done = CliRunner().invoke(auto_depth.main, list(map(str, flags)), catch_exceptions=False)
+    never, always = samples[1:4], samples[6:9]
+    assert all(sample.drafted > sample.accepted == 0 for sample in never)
+    assert all(sample.drafted == sample.accepted > 0 for sample in always)
+    *fixed, auto, share = (float(word.rstrip("%")) for word in done.stdout.splitlines()[-1].split()[1:])
+    assert len(fixed) == 4 and share == pytest.approx(100 * auto / max(fixed), rel=0.2)
