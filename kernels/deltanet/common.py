@@ -1,4 +1,4 @@
-"""The parts of Gated DeltaNet that its decode and prefill kernels share."""
+"""Gated DeltaNet's weights and buffers, and the steps that its kernels are built from."""
 
 from dataclasses import dataclass
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from click.testing import CliRunner
 
@@ -11,7 +13,12 @@ def test_proposals_are_right_as_scripted_at_every_depth(tmp_path, device, monkey
     from tapgate.tools.bench import engine
 
     samples, decode_sample = [], engine.decode_sample
-    monkeypatch.setattr(engine, "decode_sample", lambda *args: samples.append(decode_sample(*args)) or samples[-1])
+
+    def in_one_second(*args):
+        samples.append(replace(decode_sample(*args), seconds=1.0))
+        return samples[-1]
+
+    monkeypatch.setattr(engine, "decode_sample", in_one_second)
     model = tiny_model(tmp_path / "m.gguf", "F32", **SMALL)
     flags = ["-m", model.path, "--device", device.name, "-n", 2, "-r", 1, "--right", 0, "--right", 1]
     done = CliRunner().invoke(auto_depth.main, list(map(str, flags)), catch_exceptions=False)
@@ -19,4 +26,4 @@ def test_proposals_are_right_as_scripted_at_every_depth(tmp_path, device, monkey
     assert all(sample.drafted > sample.accepted == 0 for sample in never)
     assert all(sample.drafted == sample.accepted > 0 for sample in always)
     *fixed, auto, share = (float(word.rstrip("%")) for word in done.stdout.splitlines()[-1].split()[1:])
-    assert len(fixed) == 4 and share == pytest.approx(100 * auto / max(fixed), rel=0.2)
+    assert len(fixed) == 4 and share == pytest.approx(100 * auto / max(fixed), abs=0.05)
