@@ -17,7 +17,7 @@ from tapgate.kernels.deltanet.common import (
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, launch
 
 
-@triton.jit(do_not_specialize=["history_ring", "count"])
+@triton.jit(do_not_specialize=["history_ring", "tapped", "count"])
 def delta_inputs_kernel(
     projected: tl.tensor,
     stride: tl.tensor,
@@ -32,6 +32,7 @@ def delta_inputs_kernel(
     convolved: tl.tensor,
     unit: tl.tensor,
     gates: tl.tensor,
+    tapped: tl.tensor,
     count: tl.tensor,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
@@ -48,7 +49,8 @@ def delta_inputs_kernel(
     history += tl.load(slots).to(tl.int64) * history_ring * CHANNELS
     window = conv_window(current, stride, history, history_ring, tl.load(positions), row, channel, CONV_WIDTH, CHANNELS)
     x = convolve(window, conv_weights(conv, channel, CONV_WIDTH, CHANNELS))
-    tl.store(convolved + row * CHANNELS + channel, x)
+    if (head >= 2 * KEY_HEADS) | (tapped != 0):  # the rule reads q and k only after their norm
+        tl.store(convolved + row * CHANNELS + channel, x)
     if head < 2 * KEY_HEADS:
         tl.store(unit + row * (2 * KEY_HEADS * DIM) + channel, l2_normalize(x, eps))
     else:
@@ -79,14 +81,14 @@ def remember_kernel(
     tl.store(history + place * CHANNELS + channel, x, mask=channel < CHANNELS)
 
 
-def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: SolvedTiles) -> None:
+def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: SolvedTiles, tapped: bool = True) -> None:
     """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept."""
     count, (conv_width, channels), stride = batch.count, layer.conv.shape, rows.projected.stride(0)
     history, where = (layer.history, layer.history.shape[1]), (batch.slots, batch.positions)
     block = 32 if INTERPRETED else 8
     launch(
         delta_inputs_kernel, (channels // layer.dim, cdiv(count, block)), rows.projected, stride, layer.conv,
-        layer.dt, layer.a, layer.eps, *history, *where, rows.convolved, rows.unit, rows.gates, count,
+        layer.dt, layer.a, layer.eps, *history, *where, rows.convolved, rows.unit, rows.gates, int(tapped), count,
         **layer.constants, CONV_WIDTH=conv_width, ROWS=block, moved=2 * rows.convolved.nbytes + rows.unit.nbytes,
     )  # fmt: skip
     chunked_delta_rule(layer, batch, rows, solved)

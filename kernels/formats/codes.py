@@ -52,13 +52,7 @@ def scaled(low: tl.tensor, high: tl.tensor, scale: tl.tensor, ZERO: tl.constexpr
     if ON_GPU:
         return affine(low, high, scale, scale * -ZERO)
     else:
-        return widely_scaled(low, high, scale, ZERO)
-
-
-@inline
-def widely_scaled(low: tl.tensor, high: tl.tensor, scale: tl.tensor, ZERO: tl.constexpr) -> Weights:
-    """As `scaled`, in one more instruction a weight, for scales past the range of `affine`."""
-    weights: tl.tuple = ()
-    for p in tl.static_range(8):
-        weights += ((biased_byte(low if p < 4 else high, p % 4) - (BYTE_BIAS + ZERO)) * scale,)
-    return weights, 1.0
+        weights: tl.tuple = ()
+        for p in tl.static_range(8):
+            weights += ((biased_byte(low if p < 4 else high, p % 4) - (BYTE_BIAS + ZERO)) * scale,)
+        return weights, 1.0

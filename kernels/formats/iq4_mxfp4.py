@@ -5,11 +5,11 @@ import triton.language as tl
 from gguf import quants
 from torch import Tensor
 
-from tapgate.kernels.formats.codes import Codes, float16, scaled, widely_scaled
+from tapgate.kernels.formats.codes import Codes, float16, scaled
 from tapgate.kernels.formats.fields import Weights, lane_words, value
 from tapgate.kernels.formats.planes import join, split_bits
 from tapgate.kernels.runtime.launch import inline
-from tapgate.kernels.runtime.ptx import ON_GPU
+from tapgate.kernels.runtime.ptx import BYTE_BIAS, ON_GPU, biased_byte
 
 ZERO = tl.constexpr(128)
 
@@ -80,9 +80,16 @@ def decode_iq4_xs(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.c
 
 @inline
 def decode_mxfp4(row: tl.tensor, table: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr) -> Weights:
-    """The levels are doubled, so the scale is 2 ** (exponent - 128). The two least are subnormal."""
+    """The levels are doubled, so the scale is 2 ** (exponent - 128). The two least are subnormal.
+
+    That range is too wide for `scaled`. With 2 ** 16 left to the factor, the bias times any scale is exact and finite.
+    """
     word = value(row, unit // 4, 4 * UNITS, tl.int32)  # a load of bytes would give the GEMM's threads other units
     exponent = (word >> (8 * (unit % 4))) & 255
     bits = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
     low, high = _levels(row, table, unit)
-    return widely_scaled(low, high, bits.to(tl.float32, bitcast=True), ZERO)
+    scale = bits.to(tl.float32, bitcast=True) * 2.0**-16
+    weights: tl.tuple = ()
+    for p in tl.static_range(8):
+        weights += (tl.fma(biased_byte(low if p < 4 else high, p % 4), scale, scale * -(BYTE_BIAS + ZERO)),)
+    return weights, 2.0**16

@@ -1,4 +1,4 @@
-"""SwiGLU and the mixers' output gates. Each leaves its result as the next matmul's operand."""
+"""SwiGLU and the mixers' output gates. Each leaves its result as the next matmul's operand, and in `out` if `tapped`."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from tapgate.kernels.pointwise.rows import launch_over_rows, tile_indices
 from tapgate.kernels.runtime.launch import inline
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["tapped", "count"])
 def swiglu_kernel(
     gate: tl.tensor,
     up: tl.tensor,
@@ -18,6 +18,7 @@ def swiglu_kernel(
     out: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    tapped: tl.tensor,
     count: tl.tensor,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -27,16 +28,18 @@ def swiglu_kernel(
     row, column = tile_indices(count, ROWS, SPAN, PDL)
     at, inside = row * stride + column, column < COLUMNS
     hidden = silu(tl.load(gate + at, mask=inside, other=0.0)) * tl.load(up + at, mask=inside, other=0.0)
-    tl.store(out + row * COLUMNS + column, hidden, mask=inside)
+    if tapped:
+        tl.store(out + row * COLUMNS + column, hidden, mask=inside)
     emit(values, scales, row, column, hidden, COLUMNS)
 
 
-def swiglu(gate: Tensor, up: Tensor, out: Tensor, operand: Operand) -> None:
+def swiglu(gate: Tensor, up: Tensor, out: Tensor, operand: Operand, tapped: bool = True) -> None:
     """out = silu(gate) * up. The two share a stride."""
-    launch_over_rows(swiglu_kernel, out, gate, up, gate.stride(0), out, operand.values, operand.scales, passes=3)
+    args = (gate, up, gate.stride(0), out, operand.values, operand.scales, int(tapped))
+    launch_over_rows(swiglu_kernel, out, *args, passes=3)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["tapped", "count"])
 def gated_norm_kernel(
     x: tl.tensor,
     gain: tl.tensor,
@@ -46,6 +49,7 @@ def gated_norm_kernel(
     out: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    tapped: tl.tensor,
     count: tl.tensor,
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -58,13 +62,14 @@ def gated_norm_kernel(
     heads = tl.reshape(tl.load(x + at, mask=inside, other=0.0), (ROWS, SPAN // DIM, DIM))
     normed = tl.reshape(rms_norm(heads, 1.0, eps, DIM), (ROWS, SPAN)) * tl.load(gain + column % DIM)
     gated = normed * silu(tl.load(z + row * z_stride + column, mask=inside, other=0.0))
-    tl.store(out + at, gated, mask=inside)
+    if tapped:
+        tl.store(out + at, gated, mask=inside)
     emit(values, scales, row, column, gated, COLUMNS)
 
 
-def gated_norm(x: Tensor, gain: Tensor, eps: float, z: Tensor, out: Tensor, operand: Operand) -> None:
+def gated_norm(x: Tensor, gain: Tensor, eps: float, z: Tensor, out: Tensor, operand: Operand, tapped: bool = True) -> None:
     """out = rms_norm of each head of x, times silu(z)."""
-    args = (x, gain, eps, z, z.stride(0), out, operand.values, operand.scales)
+    args = (x, gain, eps, z, z.stride(0), out, operand.values, operand.scales, int(tapped))
     launch_over_rows(gated_norm_kernel, out, *args, DIM=len(gain), passes=3)
 
 
@@ -74,7 +79,7 @@ def output_gate(projected: tl.tensor, column: tl.tensor, inside: tl.tensor, DIM:
     return sigmoid(tl.load(projected + (column // DIM * (2 * DIM) + DIM + column % DIM), mask=inside, other=0.0))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["tapped", "count"])
 def gate_heads_kernel(
     x: tl.tensor,
     projected: tl.tensor,
@@ -82,6 +87,7 @@ def gate_heads_kernel(
     out: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    tapped: tl.tensor,
     count: tl.tensor,
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -92,11 +98,12 @@ def gate_heads_kernel(
     row, column = tile_indices(count, ROWS, SPAN, PDL)
     at, inside = row * COLUMNS + column, column < COLUMNS
     gated = tl.load(x + at, mask=inside, other=0.0) * output_gate(projected + row * stride, column, inside, DIM)
-    tl.store(out + at, gated, mask=inside)
+    if tapped:
+        tl.store(out + at, gated, mask=inside)
     emit(values, scales, row, column, gated, COLUMNS)
 
 
-def gate_heads(x: Tensor, projected: Tensor, head_dim: int, out: Tensor, operand: Operand) -> None:
+def gate_heads(x: Tensor, projected: Tensor, head_dim: int, out: Tensor, operand: Operand, tapped: bool = True) -> None:
     """out = attention's output times the sigmoid of the gates in the query projection."""
-    args = (x, projected, projected.stride(0), out, operand.values, operand.scales)
+    args = (x, projected, projected.stride(0), out, operand.values, operand.scales, int(tapped))
     launch_over_rows(gate_heads_kernel, out, *args, DIM=head_dim, passes=3)

@@ -1,4 +1,8 @@
-"""RMS norms of whole rows. Each leaves its result as the next matmul's operand."""
+"""RMS norms of whole rows. Each leaves its result as the next matmul's operand.
+
+Prefill is bound by memory here, so a float32 result that only a tap would read is written only if `tapped`. That is a
+run-time argument: tapped and untapped passes run the same compiled kernel.
+"""
 
 import triton
 import triton.language as tl
@@ -9,7 +13,7 @@ from tapgate.kernels.pointwise.math import rms_norm
 from tapgate.kernels.pointwise.rows import launch_over_rows, tile_indices
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["tapped", "count"])
 def norm_kernel(
     x: tl.tensor,
     addend: tl.tensor,
@@ -19,6 +23,7 @@ def norm_kernel(
     out: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    tapped: tl.tensor,
     count: tl.tensor,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -32,7 +37,8 @@ def norm_kernel(
         total += tl.load(addend + at, mask=inside, other=0.0)
         tl.store(stream + at, total, mask=inside)
     normed = rms_norm(total, tl.load(gain + column, mask=inside, other=0.0), eps, COLUMNS)
-    tl.store(out + at, normed, mask=inside)
+    if tapped:
+        tl.store(out + at, normed, mask=inside)
     emit(values, scales, row, column, normed, COLUMNS)
 
 
@@ -44,9 +50,11 @@ def norm(
     operand: Operand,
     addend: Tensor | None = None,
     stream: Tensor | None = None,
+    tapped: bool = True,
 ) -> None:
     """out = rms_norm(x). With an addend, stream = x + addend is normed instead."""
-    launch_over_rows(norm_kernel, x, x, addend, stream, gain, eps, out, operand.values, operand.scales, passes=3)
+    args = (x, addend, stream, gain, eps, out, operand.values, operand.scales, int(tapped))
+    launch_over_rows(norm_kernel, x, *args, passes=3)
 
 
 @triton.jit(do_not_specialize=["count"])

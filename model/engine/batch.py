@@ -34,7 +34,7 @@ class BatchBuffers:
             (self.offsets, [offset for count in counts for offset in range(count)]),
             (self.starts, list(accumulate(counts, initial=0))),
         ):
-            table[: len(values)].copy_(torch.tensor(values, dtype=torch.int32))
+            table[: len(values)].copy_(torch.tensor(values, dtype=torch.int32), non_blocking=True)
         self.layout, self.count = layout, sum(counts)
 
     def write(self, tokens: Sequence[int]) -> None:

@@ -24,6 +24,10 @@ from tapgate.model.engine.scratch import shaped
 class PrefillPass(Pass):
     _last: Norm
 
+    @property
+    def _tapped(self) -> bool:
+        return self.probe.records
+
     def _half(self, name: str, rows: int, columns: int) -> Operand:
         return Operand(shaped(self.s.buffers[name], rows, columns, torch.float16), self.s.buffers[f"{name}_scales"])
 
@@ -33,7 +37,7 @@ class PrefillPass(Pass):
 
     def _norm(self, x: Tensor, norm: Norm, addend: Tensor | None = None, total: Tensor | None = None) -> None:
         self._last = norm
-        norms.norm(x, norm.gain, self.spec.eps, norm.out, self._input, addend, total)
+        norms.norm(x, norm.gain, self.spec.eps, norm.out, self._input, addend, total, self._tapped)
 
     def enter(self, norm: Norm) -> None:
         self._norm(self.s.stream, norm)
@@ -52,17 +56,19 @@ class PrefillPass(Pass):
 
     def delta(self, layer: DeltaLayer) -> None:
         rows = self.s.delta
-        delta_prefill(layer, self.batch, rows, self.s.solved)
-        gating.gated_norm(rows.output, layer.gain, layer.eps, self.s.z, rows.gated, self.operand(rows.gated.shape[1]))
+        delta_prefill(layer, self.batch, rows, self.s.solved, self._tapped)
+        operand = self.operand(rows.gated.shape[1])
+        gating.gated_norm(rows.output, layer.gain, layer.eps, self.s.z, rows.gated, operand, self._tapped)
 
     def attend(self, layer: AttentionLayer) -> None:
         rows = self.s.attention
         attention_prefill(layer, self.batch, rows)
-        gating.gate_heads(rows.output, rows.q_and_gate, layer.dim, rows.gated, self.operand(rows.gated.shape[1]))
+        operand = self.operand(rows.gated.shape[1])
+        gating.gate_heads(rows.output, rows.q_and_gate, layer.dim, rows.gated, operand, self._tapped)
 
     def experts(self, routed: Experts, shared_down: Packed, after: Norm) -> None:
         s, shared = self.s, self.operand(self.spec.ffn_width)
-        gating.swiglu(s.ffn.gate, s.ffn.up, s.ffn.swiglu, shared)
+        gating.swiglu(s.ffn.gate, s.ffn.up, s.ffn.swiglu, shared, self._tapped)
         matmul(shared_down, shared, s.ffn.down)
 
         groups, inner = Groups(s.buffers["pairs"], s.buffers["group_sizes"]), self._half("operand", *s.routed.up.shape)
@@ -71,13 +77,14 @@ class PrefillPass(Pass):
         routed = routed.fetched(s.routing.chosen, streaming=True)
         matmul(routed.gate, self._input, s.routed.gate, groups)
         matmul(routed.up, self._input, s.routed.up, groups)
-        gating.swiglu(s.routed.gate, s.routed.up, s.routed.swiglu, inner)
+        gating.swiglu(s.routed.gate, s.routed.up, s.routed.swiglu, inner, self._tapped)
         matmul(routed.down, inner, s.routed.down, groups)
-        mix_experts(s.routed.down, s.ffn.down, s.routing, s.routed_sum, s.ffn_out)
+        mix_experts(s.routed.down, s.ffn.down, s.routing, s.routed_sum, s.ffn_out, self._tapped)
         self._norm(s.ffn_out, after, s.middle, s.stream)
 
     def head(self, head: Packed, logits: Tensor) -> Tensor:
         """Only the last row's logits are needed, and the decode kernel is the quick way to one row."""
+        norms.norm(self.s.stream, self._last.gain, self.spec.eps, self._last.out, self._input)
         normed = Normed(self.s.buffers["input"], self.s.buffers["squares"], self.spec.eps)
         deferred_norm.enter(self.s.stream[-1:], self._last.gain, normed)
         gemv.project((head,), normed, logits[:1])

@@ -29,6 +29,8 @@ def tap_name(spec: Spec, layer: int | None, node: str) -> str:
 class Probe:
     """A pass's observer. This one sees nothing and changes nothing."""
 
+    records = False
+
     def wants(self, layer: int) -> bool:
         return False
 

@@ -21,6 +21,7 @@ OUTGOING = ("new_state", "conv_state_last")  # and after it
 class CopyingProbe(Probe):
     """Copies taps into buffers of its own. They are made on the first run, so a graph can fill them again."""
 
+    records = True
     device = "cpu"  # where the buffers are; a graph's must be on the GPU
 
     def __init__(
