@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tapgate.model.generate.sequence import Completion
 
 MEMORY = 0.99  # the weight that a proposal's fate keeps from one pass to the next
+LIKENESS = 8  # a place in the chain starts from the rate of the one before it, with the weight of this many proposals
 LEAST_TIMINGS, KEPT_TIMINGS = 2, 4  # of each depth; the quickest stands for it, since a pass is only ever held up
 SPEED_UP = 1.25  # once a depth has become this much quicker, as when a cache warms, the others are timed anew
 TIMINGS_LAST = 256  # passes, after which all are timed anew in any case
@@ -69,10 +70,10 @@ class AutoDepth:
                 self._accepted[place] += place + 1 < len(tokens)
 
     def _expected_tokens(self) -> list[float]:
-        """From one slot's pass, by depth. Each place starts from one proposal's worth of the rate before it."""
-        expected, rate, all_accepted = [1.0], 1.0, 1.0
+        """From one slot's pass, by depth. The first place starts from one accepted proposal."""
+        expected, rate, weight, all_accepted = [1.0], 1.0, 1, 1.0
         for reached, accepted in zip(self._reached, self._accepted, strict=True):
-            rate = (accepted + rate) / (reached + 1)
+            rate, weight = (accepted + weight * rate) / (reached + weight), LIKENESS
             all_accepted *= rate
             expected.append(expected[-1] + all_accepted)
         return expected

@@ -1,8 +1,8 @@
 """Time `--mtp auto` beside each fixed depth, with proposals that are scripted to be right at a given rate."""
 
 import random
-import statistics
 from collections.abc import Sequence
+from statistics import harmonic_mean
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -39,7 +39,7 @@ def tokens_per_second(decoder: "Decoder", text: Sequence[int], right: float, dep
 @options.device_option
 @options.placement_options
 @click.option("-n", "tokens", default=256, show_default=True, type=click.IntRange(2), help="Tokens in a sample.")
-@click.option("-r", "repeats", default=3, show_default=True, type=click.IntRange(1), help="Samples of each case.")
+@click.option("-r", "repeats", default=5, show_default=True, type=click.IntRange(1), help="Samples of each case.")
 @click.option("--right", "rates", multiple=True, default=RATES, type=click.FloatRange(0, 1), help="A rate to try.")
 def main(model: ModelFile, device: str, tokens: int, repeats: int, rates: Sequence[float], **memory: Any) -> None:
     chosen = select_device(device)
@@ -59,7 +59,7 @@ def main(model: ModelFile, device: str, tokens: int, repeats: int, rates: Sequen
     click.echo(f"Tokens/s on {chosen.description}: the rate, depths 0 to {DEFAULT_DEPTH}, auto, and auto over the best")
     for right in rates:
         *fixed, auto = (
-            statistics.median(tokens_per_second(decoder, text, right, depth, seed) for seed in range(repeats))
+            harmonic_mean([tokens_per_second(decoder, text, right, depth, seed) for seed in range(repeats)])
             for depth in (*range(DEFAULT_DEPTH + 1), None)
         )
         click.echo(f"{right:4.0%}{''.join(f'{rate:9.1f}' for rate in (*fixed, auto))}{auto / max(fixed):8.1%}")
