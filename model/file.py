@@ -20,7 +20,7 @@ from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.contents import Saved, find_tensors
 from tapgate.model.files.hf.metadata import CheckpointMetadata
 from tapgate.model.files.identity import identity_of
-from tapgate.model.files.messages import naming, shown
+from tapgate.model.messages import naming, shown
 from tapgate.model.spec import Spec
 
 __all__ = ["ModelFile", "Saved", "Stored", "open_model"]

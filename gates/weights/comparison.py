@@ -15,7 +15,7 @@ from tapgate.model.file import ModelFile
 from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.contents import DRAFT_PREFIX
 from tapgate.model.files.hf.sources import Source, source_of
-from tapgate.model.files.messages import some_of
+from tapgate.model.messages import some_of
 
 
 @dataclass(frozen=True)

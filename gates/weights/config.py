@@ -8,7 +8,7 @@ from typing import Any
 from tapgate.gates.verdict import Clause, Failure, Finding
 from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.contents import spec_of
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 from tapgate.model.spec import Spec
 
 NAME = "header_matches_config"

@@ -12,7 +12,7 @@ from tapgate.model.file import ModelFile
 from tapgate.model.files.gguf.types import FLOAT_TYPES
 from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.metadata import CheckpointMetadata
-from tapgate.model.files.messages import naming, shown
+from tapgate.model.messages import naming, shown
 
 _FLOATS, _QUANTIZED = "float_tensors_are_exact", "quantized_tensors_are_within_their_error"
 _OF_TOKENIZER = (vocabulary.TOKENIZER, vocabulary.SPECIAL_TOKENS)

@@ -7,7 +7,7 @@ from typing import Any
 from tapgate.gates.verdict import Clause, Failure, Finding
 from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.metadata import CONTROL, NORMAL, UNUSED, USER_DEFINED
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 from tapgate.model.text.tokenizer import Tokenizer
 
 TOKENIZER, SPECIAL_TOKENS = "tokenizer_matches_checkpoint", "special_tokens_match_checkpoint"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tapgate.model.errors import BadInput
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from tapgate.model.files.gguf.shards import read_shards
 from tapgate.model.files.gguf.tensors import DRAFT_ONLY, read_contents
 from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.schemes import Weight
-from tapgate.model.files.messages import shown
 from tapgate.model.memory.plan import make_plan
+from tapgate.model.messages import shown
 from tapgate.model.spec import Spec
 
 

@@ -4,7 +4,7 @@ from tapgate.gates.report.text import printable
 from tapgate.model.memory.units import format_size
 from tapgate.tools.bench.ratios import decode_ratios, prefill_ratios, targets
 from tapgate.tools.bench.results import Figure, Profile, Results
-from tapgate.tools.cli.table import table
+from tapgate.tools.table import table
 
 
 def render_tables(results: Results) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from tapgate.model.errors import Absent, BadInput
 from tapgate.model.files.gguf.shards import SHARD_NAME
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 from tapgate.tools.cli.console import notice
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")

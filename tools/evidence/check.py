@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tapgate.gates.verdict import Clause
 from tapgate.model.errors import BadInput
-from tapgate.model.files.messages import some_of
+from tapgate.model.messages import some_of
 from tapgate.tools.evidence.content import Content, differences
 from tapgate.tools.evidence.record import FOLDER, FORMAT
 

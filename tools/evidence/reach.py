@@ -18,6 +18,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "model/spec.py": (),
     "model/conventions.py": (),
     "model/errors.py": (),
+    "model/messages.py": (),
     "gates/oracle/weights/dequant/": ("gpu-tests",),  # they run on the GPU if there is one
     "gates/oracle/": (),
     "gates/judge/": (),

@@ -10,7 +10,7 @@ from torch import Tensor
 from tapgate.gates.oracle.weights.small_floats import E4M3, power_of_two_above
 from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.schemes import Scheme, Weight
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 
 _FP4_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # the place in its word of each of eight rows

@@ -7,7 +7,7 @@ from tapgate.model.arch.keys import Keys
 from tapgate.model.arch.registry import ARCHITECTURES
 from tapgate.model.errors import BadInput
 from tapgate.model.files.gguf.header import Header
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 from tapgate.model.spec import Spec, Yarn
 
 

@@ -13,7 +13,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.files.gguf.types import TYPES, row_bytes, type_name
 from tapgate.model.files.limits import MAX_ARRAY_ITEMS, MAX_ENTRIES, MAX_HEADER_BYTES, MAX_NAME_BYTES
 from tapgate.model.files.mapping import map_file
-from tapgate.model.files.messages import not_a_download, shown
+from tapgate.model.messages import not_a_download, shown
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9

@@ -6,7 +6,7 @@ from pathlib import Path
 from tapgate.model.errors import BadInput
 from tapgate.model.files.gguf.header import Entry, Header, read_header
 from tapgate.model.files.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_SHARDS
-from tapgate.model.files.messages import naming, shown
+from tapgate.model.messages import naming, shown
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 

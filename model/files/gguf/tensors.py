@@ -10,7 +10,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.files.gguf.config import architecture_of, dense_attention, ignored_keys, keys_of
 from tapgate.model.files.gguf.header import Entry, Header
 from tapgate.model.files.gguf.types import TYPES, row_bytes
-from tapgate.model.files.messages import some_of
+from tapgate.model.messages import some_of
 from tapgate.model.spec import Spec
 
 DRAFT_ONLY = "the file holds only a draft: give it with -md, and its model with -m"

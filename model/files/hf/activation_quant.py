@@ -2,7 +2,7 @@
 
 from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.schemes import Weight
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 
 # The words of --activation-quant.
 FP8 = "fp8"  # the inputs of FP8 weights are e4m3

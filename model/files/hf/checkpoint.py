@@ -11,7 +11,7 @@ from tapgate.model.files.hf.quant_config import GPTQ_FILE, MODELOPT_FILE, read_q
 from tapgate.model.files.hf.schemes import gather_weights
 from tapgate.model.files.hf.tensor_file import ListedTensor, read_entries
 from tapgate.model.files.limits import MAX_INTEGERS, MAX_SHARDS, MAX_TENSORS
-from tapgate.model.files.messages import naming, shown
+from tapgate.model.messages import naming, shown
 
 _INDEX = "model.safetensors.index.json"
 _SIDE_FILES = (

@@ -10,7 +10,7 @@ from tapgate.model.arch.keys import Keys
 from tapgate.model.arch.registry import ARCHITECTURES
 from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.jsonfile import Json
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 from tapgate.model.spec import Spec
 
 # GGUF's key, and config.json's.

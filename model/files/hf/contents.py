@@ -12,7 +12,7 @@ from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.config import architecture_of, read_spec
 from tapgate.model.files.hf.schemes import Weight
 from tapgate.model.files.hf.sources import Source, source_of
-from tapgate.model.files.messages import some_of
+from tapgate.model.messages import some_of
 from tapgate.model.spec import Spec
 
 DRAFT_PREFIX = "mtp."

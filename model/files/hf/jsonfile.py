@@ -8,7 +8,7 @@ from typing import Any
 from tapgate.model.errors import BadInput
 from tapgate.model.files.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 from tapgate.model.files.mapping import map_file
-from tapgate.model.files.messages import naming, not_a_download, shown
+from tapgate.model.messages import naming, not_a_download, shown
 
 Json = dict[str, Any]
 

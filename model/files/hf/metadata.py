@@ -9,7 +9,7 @@ from tapgate.model.files.hf.checkpoint import Checkpoint
 from tapgate.model.files.hf.jsonfile import Json, contents, section
 from tapgate.model.files.limits import MAX_TOKENS
 from tapgate.model.files.mapping import map_file
-from tapgate.model.files.messages import naming
+from tapgate.model.messages import naming
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # tokenizer.ggml.token_type
 _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # transformers' name, and GGUF's

@@ -5,7 +5,7 @@ from typing import Any
 
 from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.jsonfile import Json, section
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 
 # Where the libraries that do not write into config.json keep their settings.
 MODELOPT_FILE, GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"

@@ -7,7 +7,7 @@ from typing import Literal
 from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.quant_config import QuantConfig
 from tapgate.model.files.hf.tensor_file import ListedTensor
-from tapgate.model.files.messages import shown
+from tapgate.model.messages import shown
 
 Scheme = Literal["float", "fp8", "nvfp4", "compressed_int", "gptq", "awq", "mlx"]
 

@@ -13,7 +13,7 @@ from tapgate.model.errors import BadInput
 from tapgate.model.files.hf.jsonfile import parse_object
 from tapgate.model.files.limits import MAX_JSON_BYTES
 from tapgate.model.files.mapping import map_file
-from tapgate.model.files.messages import naming, not_a_download, shown
+from tapgate.model.messages import naming, not_a_download, shown
 
 _ITEM_BYTES = {
     **dict.fromkeys(("F64", "I64", "U64"), 8),

@@ -12,8 +12,8 @@ from tapgate.model.arch.hyperparameters import MAX_BLOCKS
 from tapgate.model.arch.registry import ARCHITECTURES
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
-from tapgate.model.files.messages import shown
 from tapgate.model.memory.units import format_size
+from tapgate.model.messages import shown
 from tapgate.model.spec import Spec, Yarn
 from tapgate.tools.cli.console import print_json
 from tapgate.tools.cli.options import PATH, json_option

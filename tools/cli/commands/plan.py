@@ -14,7 +14,7 @@ from tapgate.model.memory.placement import MemoryBudget, Placement
 from tapgate.model.memory.units import exact_size, format_size
 from tapgate.tools.cli import options
 from tapgate.tools.cli.console import notice, print_json
-from tapgate.tools.cli.table import table
+from tapgate.tools.table import table
 
 ITEM_TITLES = {
     "weights": "weights, as repacked",

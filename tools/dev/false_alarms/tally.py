@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tapgate.model.errors import BadInput
-from tapgate.tools.cli.table import table
 from tapgate.tools.dev.false_alarms.runs import RunRecord
+from tapgate.tools.table import table
 
 
 def read_log(path: Path) -> list[RunRecord]:
