@@ -1,9 +1,12 @@
-"""A random Hugging Face checkpoint, and a converter for it that shares no code with the weights gate."""
+"""A random Hugging Face checkpoint, a converter for it that shares no code with the weights gate, and a reader."""
 
 import json
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
+
+from tapgate.gates.oracle.weights.schemes import decode
 
 DIMENSIONS = {"vocab": 288, "value_heads": 6, "delta_dim": 32, "expert_width": 64, "ffn_width": 64}
 CONFIG = {
@@ -172,3 +175,11 @@ def save(tensors, folder, config=CONFIG):
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def read_saved(checkpoint, name, device="cpu"):
+    """A whole weight under its text-only name, decoded to float32 and otherwise as the checkpoint holds it."""
+    weight = checkpoint.weights[name if name in checkpoint.weights else f"{name}.weight"]
+    rows = np.arange(weight.shape[-2] if len(weight.shape) > 1 else 1)
+    places = range(weight.shape[0]) if len(weight.shape) == 3 else [None]
+    return torch.stack([decode(weight, rows, place, device) for place in places]).reshape(weight.shape)

@@ -83,11 +83,3 @@ def _from_shards(shards: list[Weight], rows: np.ndarray, device: Device, decoder
         places = np.flatnonzero(owners == owner)
         values[places] = decoder(shards[owner], rows[places] - starts[owner], None, device)
     return values
-
-
-def read_saved(checkpoint: Checkpoint, name: str, device: Device = "cpu") -> Tensor:
-    """A whole weight under its text-only name, decoded to float32 and otherwise as the checkpoint holds it."""
-    weight = checkpoint.weights[name if name in checkpoint.weights else f"{name}.weight"]
-    rows = np.arange(weight.shape[-2] if len(weight.shape) > 1 else 1)
-    places = range(weight.shape[0]) if len(weight.shape) == 3 else [None]
-    return torch.stack([decode(weight, rows, place, device) for place in places]).reshape(weight.shape)

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 from checkpoint_export import export
-from checkpoints import MOE_CONFIG, random_checkpoint, save, save_tokenizer
+from checkpoints import MOE_CONFIG, random_checkpoint, read_saved, save, save_tokenizer
 from gguf_edits import Editable, V
 from safetensors.torch import load_file
 
-from tapgate.gates.oracle.weights.checkpoint import read_saved
 from tapgate.gates.weights import vocabulary
 from tapgate.gates.weights.config import header_matches_config
 from tapgate.model.errors import BadInput

@@ -7,7 +7,7 @@ import checkpoint_writers as write
 import numpy as np
 import pytest
 import torch
-from checkpoints import DENSE_CONFIG, MOE_CONFIG, random_checkpoint, save
+from checkpoints import DENSE_CONFIG, MOE_CONFIG, random_checkpoint, read_saved, save
 
 from tapgate.gates.compare import compare
 from tapgate.gates.oracle.arithmetic.rounded import Rounding
@@ -16,7 +16,6 @@ from tapgate.gates.oracle.error.estimate import Estimate, band
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.forward import Oracle, Variant
 from tapgate.gates.oracle.weights import Weights
-from tapgate.gates.oracle.weights.checkpoint import read_saved
 from tapgate.model.errors import BadInput
 from tapgate.model.file import open_model
 from tapgate.model.files.hf.activation_quant import parse

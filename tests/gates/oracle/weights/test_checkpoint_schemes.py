@@ -6,11 +6,10 @@ import checkpoint_writers as write
 import numpy as np
 import pytest
 import torch
-from checkpoints import MOE_CONFIG, random_checkpoint, save
+from checkpoints import MOE_CONFIG, random_checkpoint, read_saved, save
 from safetensors.torch import load_file
 
 from tapgate.gates.oracle.weights import Weights
-from tapgate.gates.oracle.weights.checkpoint import read_saved
 from tapgate.gates.oracle.weights.schemes import decode
 from tapgate.gates.oracle.weights.small_floats import E4M3
 from tapgate.model.errors import BadInput

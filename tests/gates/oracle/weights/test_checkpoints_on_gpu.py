@@ -4,13 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import MOE_CONFIG, random_checkpoint, save
+from checkpoints import MOE_CONFIG, random_checkpoint, read_saved, save
 
 from tapgate.gates.oracle.error import matmul
 from tapgate.gates.oracle.error.estimate import Estimate, band
 from tapgate.gates.oracle.error.precision import Precision
 from tapgate.gates.oracle.weights import Weights
-from tapgate.gates.oracle.weights.checkpoint import read_saved
 from tapgate.model.file import open_model
 from tapgate.model.files.hf.checkpoint import Checkpoint
 
