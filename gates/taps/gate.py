@@ -1,6 +1,5 @@
 """The taps gate. The engine takes all its steps and is unloaded; then the oracle has the GPU to itself."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -59,22 +58,16 @@ def _gate_one_model(request: Request) -> GateResult:
     return result
 
 
-def gate_sets(request: Request, references: Sequence[TapSource]) -> list[list[Clause]]:
-    """For each of many sets, the clauses that depend on its prompt. The model is loaded once."""
-    spec, judge, results = request.model.spec, suite.judge_for(request), []
-    plans = [suite.scenarios_of_set(reference) for reference in references]
-    with closing(suite.load(request, [planned[EXACT] for planned in plans])) as engine:
-        for number, (planned, reference) in enumerate(zip(plans, references, strict=True), 1):
-            request.progress(f"taps: set {number} of {len(plans)}")
-            taps = {name: replay(engine, scenario) for name, scenario in planned.items()}
-            jobs = [
-                clauses.reference_run(reference),
-                *(suite.job_for(spec, planned[name], taps[name]) for name in taps),
-            ]
-            judged = dict(zip((EXPLAINED, *taps), judge.judge(*jobs), strict=True))
-            bound = clauses.decode_is_within_its_bound(spec, [(taps[EXACT], judged[EXACT])])
-            results.append([*(clauses.every_tap_fits(name, judged[name]) for name in judged), bound])
-    return results
+def gate_set(request: Request, reference: TapSource) -> list[Clause]:
+    """Only the clauses that depend on a set's prompt."""
+    spec, judge = request.model.spec, suite.judge_for(request)
+    planned = suite.scenarios_of_set(reference)
+    with closing(suite.load(request, [planned[EXACT]])) as engine:
+        taps = {name: replay(engine, scenario) for name, scenario in planned.items()}
+        jobs = [clauses.reference_run(reference), *(suite.job_for(spec, planned[name], taps[name]) for name in taps)]
+        judged = dict(zip((EXPLAINED, *taps), judge.judge(*jobs), strict=True))
+    bound = clauses.decode_is_within_its_bound(spec, [(taps[EXACT], judged[EXACT])])
+    return [*(clauses.every_tap_fits(name, judged[name]) for name in judged), bound]
 
 
 def _clause(name: str, judgement: Judgement, scenario: Scenario | None) -> Clause:

@@ -135,7 +135,7 @@ def test_live_dumps_raise_no_alarm_and_a_fault_raises_one(model, device, tmp_pat
     flags = ["--tokens", "5,9,200,31,7", "--layers", "1,2", "--steps", "2-", "-t", "1", "--dest", str(tmp_path / "set")]
     assert CliRunner().invoke(main, ["dump", "-m", str(model.path), *flags]).exit_code == 0
     reference = open_set(tmp_path / "set", model.identity())
-    (clean,) = gate.gate_sets(Request(model, device), [reference])
+    clean = gate.gate_set(Request(model, device), reference)
     assert [clause.verdict for clause in clean] == ["pass"] * 4
 
     def trunk(original, tapper, slot, tokens, path, inputs=None, **options):

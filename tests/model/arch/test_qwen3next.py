@@ -7,7 +7,7 @@ from gguf_edits import Editable, V
 
 from tapgate.gates.oracle.forward import forward
 from tapgate.gates.request import Request
-from tapgate.gates.taps.gate import gate_sets
+from tapgate.gates.taps.gate import gate_set
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
@@ -73,7 +73,7 @@ def test_our_engine_is_held_to_a_set_in_which_llama_cpp_drops_a_whole_step(qwen3
     assert CliRunner().invoke(main, ["dump", "-m", str(qwen3next.path), *flags]).exit_code == 0
     reference = open_set(tmp_path / "set", qwen3next.identity())
     assert any(step.graph == "trunk" and not step.keep for step in reference.steps)
-    (clauses,) = gate_sets(Request(qwen3next, device), [reference])
+    clauses = gate_set(Request(qwen3next, device), reference)
     assert [clause.verdict for clause in clauses] == ["pass"] * 4
 
 

@@ -66,7 +66,7 @@ def run(job: AlarmJob) -> RunRecord:
 def our_clauses(model: ModelFile, case: SeededCase, setup: Setup) -> list[Clause]:
     """The `taps` gate's clauses, with llama.cpp's taps of this case as the reference set."""
     device = select_device(setup.device)
-    from tapgate.gates.taps.gate import gate_sets  # imports Triton, so only once the device is chosen
+    from tapgate.gates.taps.gate import gate_set  # imports Triton, so only once the device is chosen
 
     reference, _ = llama_cpp(model, case, Setup("auto" if device.is_gpu else "cpu", setup.llama))
-    return gate_sets(Request(model, device), [reference])[0]
+    return gate_set(Request(model, device), reference)
