@@ -30,6 +30,10 @@ SERVER_FLOOR = 1e-3
 # so rarely that the imitation may show none, and one flip disturbs the rows after it.
 SERVER_ROUTING_FLOOR = 0.25
 
+# PIN(2027-01-01): a server's logprobs below this are not judged. Servers take them from f32 probabilities, and put a
+# placeholder where those vanish.
+SERVER_UNDERFLOW = -60.0
+
 # PIN(2026-12-29): a server has a band at each of these quantiles of the imitation's errors, given as the share of rows
 # above it. Looser: smaller.
 SERVER_SHARES_ABOVE = {"median": 0.5, "tail": 0.1, "far tail": 0.02, "largest": 0.0}
@@ -158,6 +162,9 @@ ABSORBED_SHARE = 0.5
 # PIN(2026-12-29): the largest value of a block in a head that was rotated for a quantized cache, in units of its RMS.
 ROTATED_PEAK = 2.4
 
+# PIN(2027-01-01): the channels that may share a scale in a quantized cache: MLX's default, and two of ggml's blocks.
+CACHE_SCALE_GROUP = 64
+
 # PIN(2026-12-25): variance that each term adds to an f32 sum, in squared units of the products' norm and of the result.
 # One serial loop, the worst order in use, adds about 1/11 of the first and 1/16 of the second.
 SUM_GROWTH = 1 / 16
@@ -245,6 +252,10 @@ WEIGHTS_GROUP_STEPS = 1.0
 # PIN(2026-12-25): and as a share of those rows' size. Zeros score 1 and unrelated rows about 1.4; ggml's IQ2_XXS
 # reached 0.88 on outlier columns under very uneven importance.
 WEIGHTS_GROUP_SHARE = 0.95
+
+# PIN(2027-01-01): a subnormal f16 scale's error is multiplied by at most this, by the block's length. These are the
+# largest multiples of its scale that any block can hold: Q8_0's, and Q6_K's.
+WEIGHTS_SCALE_MULTIPLE = {32: 128, 256: 4096}
 
 # PIN(2026-12-25): a decode kernel's relative error, given its own inputs and the same cache contents. This is the
 # engine's promise, about 170 float32 roundoffs, and it stands beside the computed bands.

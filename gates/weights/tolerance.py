@@ -11,8 +11,6 @@ from tapgate.model.files.gguf.types import TYPES
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _GROUP_ROWS = 32
 _F16_FLUSH = 2.0**-25  # the most that a subnormal f16 scale is off by
-# The largest multiple of its f16 scale that a block can hold, by its length: Q8_0's, and Q6_K's.
-_REACH = {32: 128, 256: 4096}
 
 
 class Miss(NamedTuple):
@@ -56,7 +54,8 @@ def _quantized_miss(stored: torch.Tensor, expected: torch.Tensor, kind: str) -> 
     largest = expected.reshape(len(expected), -1, block).abs().amax(dim=2)
     steps = _code_step(kind) * math.sqrt(block) * largest.norm(dim=1)
     # A block so small that its scale is subnormal is stored coarsely: at worst, every weight as the block's minimum.
-    flushed = math.sqrt(block) * (2 * largest).clamp(max=_F16_FLUSH * _REACH[block]).norm(dim=1)
+    flush_error = _F16_FLUSH * pins.WEIGHTS_SCALE_MULTIPLE[block]
+    flushed = math.sqrt(block) * (2 * largest).clamp(max=flush_error).norm(dim=1)
     by_row = Miss(*_worst(errors, pins.WEIGHTS_ROW_STEPS * steps + flushed))
     # At one or two bits a step is as large as the weights, so rows together must also do better than zeros would.
     band = torch.minimum(pins.WEIGHTS_GROUP_STEPS * _grouped(steps), pins.WEIGHTS_GROUP_SHARE * _grouped(sizes))

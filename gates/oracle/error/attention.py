@@ -27,7 +27,6 @@ from tapgate.gates.oracle.weights import upload
 
 SCORES_AT_ONCE = {"cuda": 1 << 22, "cpu": 1 << 18}  # few launches, or few cache misses
 LEAST_ROWS = 16
-GROUP = 64  # channels that may share a scale in a quantized cache: MLX's default, and two of ggml's blocks
 
 
 def attention(
@@ -80,10 +79,10 @@ def _query(q: Estimate, precision: Precision) -> Estimate:
 
 def _in_blocks(x: Tensor, steps: int) -> Tensor:
     """ggml's blocks or MLX's groups. llama.cpp may rotate a head first, which spreads the error over its channels."""
-    size = x.shape[-1]
-    peaks = torch.nn.functional.pad(x, (0, -size % GROUP)).unflatten(-1, (-1, GROUP)).abs().amax(-1)
+    size, group = x.shape[-1], pins.CACHE_SCALE_GROUP
+    peaks = torch.nn.functional.pad(x, (0, -size % group)).unflatten(-1, (-1, group)).abs().amax(-1)
     rotated = pins.ROTATED_PEAK**2 * x.square().mean(-1, keepdim=True)
-    codes = peaks.square().maximum(rotated).repeat_interleave(GROUP, -1)[..., :size] / steps**2 / 12
+    codes = peaks.square().maximum(rotated).repeat_interleave(group, -1)[..., :size] / steps**2 / 12
     return codes + rounding(x.square(), torch.float16)
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from tapgate.gates import pins
 from tapgate.gates.server.connection import Connection, WrongAnswer
 from tapgate.gates.server.queries import TOP, Logprobs, Query, ServerCompletion
 from tapgate.model.errors import BadInput
@@ -17,7 +18,6 @@ from tapgate.model.text.tokenizer import Tokenizer
 NOT_UTF8 = "Failed to parse input"  # how older llama-servers fail a request whose tokens spell no valid text
 UNKNOWN_TOKEN = "Prompt contains invalid tokens"  # how llama-server refuses an id beyond its vocabulary
 OTHER_MODEL = "it serves another model, so give that one with -m"
-UNDERFLOW = -60.0  # servers take logprobs from f32 probabilities, and put a placeholder where those vanish
 
 
 class Api(ABC):
@@ -106,7 +106,8 @@ def whole_or_none(value: Any) -> int | None:
 def best(pairs: Iterable[tuple[Any, Any]]) -> Logprobs:
     """The likeliest of these (token, logprob) pairs. JSON has no NaN, so servers send null for it."""
     row = {whole(token): math.nan if logprob is None else float(logprob) for token, logprob in pairs}
-    kept = sorted((token for token in row if not row[token] < UNDERFLOW), key=lambda token: (-row[token], token))
+    kept = [token for token in row if not row[token] < pins.SERVER_UNDERFLOW]
+    kept.sort(key=lambda token: (-row[token], token))
     return {token: row[token] for token in kept[:TOP]}
 
 
