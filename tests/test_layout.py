@@ -47,6 +47,12 @@ def imports(file):
     return {path + ending for path in paths for ending in (".py", "/__init__.py")} & FILES
 
 
+def may_import(file, other):
+    """Of the gates, only the mutants import the kernels, to inject faults into them."""
+    package, imported = file.split("/")[0], other.split("/")[0]
+    return imported in (package, *MAY_IMPORT[package]) or (file.startswith("gates/mutants/") and imported == "kernels")
+
+
 def loaded(*arguments):
     done = run([sys.executable, "-P", "-c", LOADED, *arguments])
     assert done.returncode == 0, done.stderr
@@ -56,8 +62,7 @@ def loaded(*arguments):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_package_imports_only_what_it_may(package):
     files = [file for file in FILES if file.startswith(f"{package}/") and file.endswith(".py")]
-    allowed = (package, *MAY_IMPORT[package])
-    assert [(file, other) for file in files for other in imports(file) if other.split("/")[0] not in allowed] == []
+    assert [(file, other) for file in files for other in imports(file) if not may_import(file, other)] == []
 
 
 @pytest.mark.parametrize("gate", [*DEFAULT_GATES, "mutants"])

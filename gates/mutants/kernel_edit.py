@@ -15,15 +15,17 @@ from unittest import mock
 
 import triton
 
+from tapgate import kernels
 from tapgate.gates.mutants.inject import Injection
+from tapgate.kernels.formats.registry import FORMATS
+from tapgate.kernels.runtime.launch import hash_callees_first
 
-_KERNELS = "tapgate.kernels"
 _numbers = itertools.count()
 
 
 @cache
 def kernel_modules() -> list[ModuleType]:
-    found = pkgutil.walk_packages(importlib.import_module(_KERNELS).__path__, f"{_KERNELS}.")
+    found = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
     return [importlib.import_module(module.name) for module in found]
 
 
@@ -86,15 +88,13 @@ def _replaced(original: Any, replacement: Any) -> Iterator[None]:
 
     The others keep their compiled code, and so do the originals, for when they are back.
     """
-    # Otherwise an original could be keyed by the replacement's source.
-    pkgutil.resolve_name(f"{_KERNELS}.runtime.launch:hash_callees_first")()
-    formats = pkgutil.resolve_name(f"{_KERNELS}.formats.registry:FORMATS")
+    hash_callees_first()  # otherwise an original could be keyed by the replacement's source
     pending, seen = [(original, replacement)], {id(original), id(replacement)}
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(formats))
+        stack.enter_context(mock.patch.dict(FORMATS))
         while pending:
             old, new = pending.pop()
-            formats |= {kind: replace(form, decode=new) for kind, form in formats.items() if form.decode is old}
+            FORMATS.update({kind: replace(form, decode=new) for kind, form in FORMATS.items() if form.decode is old})
             for module in kernel_modules():
                 names = {name for name, value in vars(module).items() if value is old}
                 for caller in _compiled_callers(module, names):

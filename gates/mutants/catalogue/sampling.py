@@ -1,6 +1,5 @@
 """Faults of sampling with a draft, which the sampling gate must catch."""
 
-import pkgutil
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -12,12 +11,11 @@ from tapgate.gates.mutants.gate_parts import sampled_texts, sampler_distribution
 from tapgate.gates.mutants.inject import Injection, Original, wrap_method
 from tapgate.gates.mutants.mutant import Mutant
 from tapgate.gates.sampling.gate import DRAFTS, PROPOSED, SAME_TOKENS, VERIFIED
+from tapgate.kernels.sampling import top_k
 from tapgate.model.generate import sampler
 from tapgate.model.generate.sampler import Sampler
 from tapgate.model.generate.sequence import Completion
 from tapgate.model.generate.speculative import Decoder, Shape
-
-top_k = pkgutil.resolve_name("tapgate.kernels.sampling.top_k")
 
 
 def _overriding(part: str, table: str, column: Any, value: float) -> Injection:
