@@ -19,6 +19,10 @@ ACCUMULATIONS = ("f32", "f16")
 OP_PRECISIONS = ACTIVATION_PRECISIONS
 PAIRINGS = ("zero-row", "shifted")
 
+STATES = ("state_predelta", "new_state")  # the stems of a delta layer's state, before a step and after it
+WINDOWS = ("conv_states", "conv_state_last")  # and of its conv window
+LOGITS = {"trunk": "result_output", "draft": "draft.result_output"}  # by graph
+
 OpPrecisions = Mapping[str, str] | Iterable[str | tuple[str, str]]
 
 

@@ -12,7 +12,7 @@ from tapgate.gates.oracle.graph.nodes import Role
 from tapgate.gates.oracle.graph.timeline import History, RowChunk, Timeline
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.spec import Spec
-from tapgate.refsets.source import TapSource
+from tapgate.refsets.source import LOGITS, TapSource
 from tapgate.refsets.steps import Step
 
 _Span = tuple[int, int, int]  # a step, and rows start to stop of it
@@ -131,5 +131,5 @@ def drift(source: TapSource, reference: TapSource) -> list[dict[str, Any]]:
 
 def _depth(name: str) -> tuple[int, ...]:
     op, _, layer = name.partition("-")
-    order = ("l_out", "h_nextn", "result_output", "mtp_post_ffn", "draft.result_output")
+    order = ("l_out", "h_nextn", LOGITS["trunk"], "mtp_post_ffn", LOGITS["draft"])
     return (order.index(op), int(layer or 0)) if op in order and (not layer or layer.isdecimal()) else ()

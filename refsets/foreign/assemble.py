@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.foreign.reorder import Orders
-from tapgate.refsets.foreign.widths import STATES, WINDOWS, Dimensions, row_width, segments
-from tapgate.refsets.source import stem_of
+from tapgate.refsets.foreign.widths import Dimensions, row_width, segments
+from tapgate.refsets.source import STATES, WINDOWS, stem_of
 from tapgate.refsets.store.containers import Reader
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from tapgate.refsets.errors import TapSetError
 from tapgate.refsets.foreign.assemble import MappedTap
 from tapgate.refsets.foreign.reorder import Orders
-from tapgate.refsets.foreign.widths import LOGITS, STATES, WINDOWS, Dimensions
-from tapgate.refsets.source import stem_of
+from tapgate.refsets.foreign.widths import Dimensions
+from tapgate.refsets.source import LOGITS, STATES, WINDOWS, stem_of
 from tapgate.refsets.steps import Packing, Step
 from tapgate.refsets.store.containers import Arrays
 
@@ -60,13 +60,15 @@ class PassReader:
 
     def _cut(self, tap: Tensor, name: str, packing: Packing, index: int, rows: int) -> Tensor:
         first, sequences = packing.offsets[index], len(packing.offsets)
-        if name in LOGITS and packing.logit_rows is not None:
+        if name in LOGITS.values() and packing.logit_rows is not None:
             chosen = _logit_rows(packing.logit_rows[first : first + rows])
             if tap.ndim != 2 or max(chosen) >= len(tap):
                 raise TapSetError(f"{name} has the shape {list(tap.shape)}, but its pass uses row {max(chosen)} of it")
             return tap[chosen]
         count, wanted = packing.rows, slice(first, first + rows)
-        if stem_of(name) in (*STATES, *WINDOWS) or (name in LOGITS and tap.numel() == sequences * self._spec.vocab):
+        if stem_of(name) in (*STATES, *WINDOWS) or (
+            name in LOGITS.values() and tap.numel() == sequences * self._spec.vocab
+        ):
             count, wanted = sequences, slice(index, index + 1)
         if not tap.numel() or tap.numel() % count:
             raise TapSetError(f"{name} has the shape {list(tap.shape)}, which does not divide into {count} packed rows")
@@ -75,7 +77,7 @@ class PassReader:
 
 def _has(found: MappedPass, index: int, name: str) -> bool:
     packing = found.packing
-    if name not in LOGITS or packing is None or packing.logit_rows is None:
+    if name not in LOGITS.values() or packing is None or packing.logit_rows is None:
         return True
     return packing.logit_rows[packing.offsets[index] + found.steps[index].rows - 1] >= 0
 

@@ -11,13 +11,11 @@ from tapgate.refsets.foreign.widths import (
     PER_KEY_CHANNEL,
     PER_VALUE_CHANNEL,
     PER_VALUE_HEAD,
-    STATES,
-    WINDOWS,
     Dimensions,
     in_delta_layer,
     row_width,
 )
-from tapgate.refsets.source import stem_of
+from tapgate.refsets.source import STATES, WINDOWS, stem_of
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from tapgate.refsets.foreign.widths import LOGITS, Dimensions
+from tapgate.refsets.foreign.widths import Dimensions
+from tapgate.refsets.source import LOGITS
 from tapgate.refsets.steps import Step
 
 _SHOWN = 6
@@ -23,7 +24,7 @@ def layers_to_judge(
     if declared is None:
         return None, []
     inputs = {f"l_out-{layer - 1}" for layer in declared}
-    if any(name in names for name in ("h_nextn", *LOGITS)):
+    if any(name in names for name in ("h_nextn", *LOGITS.values())):
         inputs.add(f"l_out-{spec.layers - 1}")
     more = sorted(layers_of((name for name in names if name not in inputs), spec) - set(declared))
     layers = tuple(sorted((*declared, *more))) if more else declared

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from tapgate.refsets.source import stem_of
+from tapgate.refsets.source import STATES, WINDOWS, stem_of
 
 
 class Dimensions(Protocol):
@@ -40,13 +40,10 @@ class Dimensions(Protocol):
     def ffn_width(self) -> int: ...
 
 
-STATES = ("state_predelta", "new_state")
-WINDOWS = ("conv_states", "conv_state_last")
 MIXED = ("linear_attn_qkv_mixed", "conv_output_raw", "conv_output_silu", *WINDOWS)  # q, k, then v
 PER_VALUE_HEAD = ("beta", "alpha", "beta_sigmoid", "a_softplus", "gate")
 PER_VALUE_CHANNEL = ("z", "attn_output", "final_output")
 PER_KEY_CHANNEL = ("q_conv_predelta", "k_conv_predelta")
-LOGITS = ("result_output", "draft.result_output")
 
 _QUERIES = ("Qcur_normed", "Qcur", "attn_pregate", "gate_sigmoid", "attn_gated")
 _KEYS_AND_VALUES = ("Kcur_proj", "Kcur_normed", "Kcur", "Vcur")

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from tapgate.refsets.errors import TapSetError
-from tapgate.refsets.source import Info
+from tapgate.refsets.source import STATES, WINDOWS, Info
 from tapgate.refsets.steps import Step, check_order
 from tapgate.refsets.store import manifest
 from tapgate.refsets.store.manifest import Checksum, Manifest
@@ -25,7 +25,7 @@ FILE_BYTES = 128 << 20  # a step's taps go to a new file once this much is held
 DATA_FILE = re.compile(r"step-\d+-[0-9a-f]{12}\.safetensors")  # named by content, so two sets can share a folder
 
 # A step's incoming state is, as a rule, the one that the step before it left. Equal states are stored once.
-_STATES = ("state_predelta-", "new_state-", "conv_states-", "conv_state_last-")
+_STATES = tuple(f"{stem}-" for stem in (*STATES, *WINDOWS))
 
 
 class SetWriter:

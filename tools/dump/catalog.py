@@ -11,7 +11,6 @@ from tapgate.refsets.steps import Step
 from tapgate.tools.dump.script import fed_positions
 
 ROWS = -1  # a shape's first axis, when it counts rows
-LOGITS = {"trunk": "result_output", "draft": "draft.result_output"}
 
 
 @cache

@@ -14,11 +14,11 @@ from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
 from tapgate.refsets.recorder import Recorder
-from tapgate.refsets.source import Info, stem_of
+from tapgate.refsets.source import LOGITS, Info, stem_of
 from tapgate.refsets.steps import Step
 from tapgate.refsets.store.manifest import Manifest
 from tapgate.refsets.store.writer import SetWriter
-from tapgate.tools.dump.catalog import LOGITS, ROWS, all_taps, wanted_taps
+from tapgate.tools.dump.catalog import ROWS, all_taps, wanted_taps
 from tapgate.tools.dump.engine import ForeignEngine, Progress, logit_rows
 from tapgate.tools.dump.script import Script, describe, fed_positions
 
