@@ -11,7 +11,6 @@ import torch
 from tapgate.gates.judge import Judge, Judgement, Run, VersusReference, coverage, drift
 from tapgate.gates.judge.activation_quant import with_activation_quant
 from tapgate.gates.judge.align import Aligned
-from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.judge.diagnose.signatures import KNOWN_FAULTS
 from tapgate.gates.judge.invariance import same_bits
 from tapgate.gates.judge.names import Respeller, unknown_names
@@ -22,6 +21,7 @@ from tapgate.model.conventions import UNDECLARED, Declared
 from tapgate.model.device import CPU, Device, find_device
 from tapgate.model.errors import Absent, BadInput
 from tapgate.model.file import ModelFile, open_model
+from tapgate.model.messages import listed
 from tapgate.refsets.foreign.open import Names, apply_map, open_taps
 from tapgate.refsets.source import DeclaredPrecision, Edited, Info, TapSource, op_precisions, precision_of_op
 from tapgate.refsets.store.reader import open_set

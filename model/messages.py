@@ -1,9 +1,11 @@
-"""Putting what a file holds into an error message."""
+"""Putting lists of names, and what a file holds, into a message."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tapgate.model.errors import BadInput
+
+LISTED = 6
 
 
 @contextmanager
@@ -22,8 +24,15 @@ def shown(text: object, limit: int = 100) -> str:
     return safe + "..." if len(whole) > limit else safe
 
 
+def listed(names: Sequence[str], limit: int = LISTED, word: str = "and") -> str:
+    """Such as "a, b and c", or past the limit "a, b and 5 more"."""
+    if len(names) > limit:
+        return f"{', '.join(names[:limit])} {word} {len(names) - limit:,} more"
+    return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else "".join(names)
+
+
 def some_of(names: Sequence[str]) -> str:
-    """The first few of many names."""
+    """The first few of many names from a file, made safe to print."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(shown(name) for name in names[:3]) + more
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
+from tapgate.refsets.errors import some_of
 from tapgate.refsets.foreign.widths import Dimensions
 from tapgate.refsets.source import LOGITS
 from tapgate.refsets.steps import Step
-
-_SHOWN = 6
 
 
 def steps_without_taps(steps: Sequence[Step], taps: Sequence[Collection[str]]) -> list[str]:
@@ -14,7 +13,7 @@ def steps_without_taps(steps: Sequence[Step], taps: Sequence[Collection[str]]) -
     empty = [str(index) for index, step in enumerate(steps) if step.tapped and not taps[index]]
     if not empty:
         return []
-    return [f'no taps in step {_some(empty)}: taken as history only. Name the file, or mark the step "tapped": false']
+    return [f'no taps in step {some_of(empty)}: taken as history only. Name the file, or mark the step "tapped": false']
 
 
 def layers_to_judge(
@@ -31,9 +30,11 @@ def layers_to_judge(
     given = [f"l_out-{n}" for n in range(spec.layers) if n not in layers and f"l_out-{n}" in names]
     notices = []
     if more:
-        notices.append(f"'layers' leaves out layer {_some(list(map(str, more)))}, whose taps were judged all the same")
+        notices.append(
+            f"'layers' leaves out layer {some_of(list(map(str, more)))}, whose taps were judged all the same"
+        )
     if given:
-        notices.append(f"taken as input and not judged, since the layer is not among those tapped: {_some(given)}")
+        notices.append(f"taken as input and not judged, since the layer is not among those tapped: {some_of(given)}")
     return layers, notices
 
 
@@ -41,7 +42,3 @@ def layers_of(names: Iterable[str], spec: Dimensions) -> set[int]:
     """The layers, the draft's included, that these taps lie in."""
     suffixes = {name.rpartition("-")[2] for name in names if "-" in name}
     return {layer for layer in range(spec.layers + 1) if str(layer) in suffixes}
-
-
-def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:_SHOWN]) + (f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else "")

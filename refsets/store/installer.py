@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tapgate.refsets.errors import TapSetError
+from tapgate.refsets.errors import TapSetError, some_of
 from tapgate.refsets.store import manifest
 from tapgate.refsets.store.verify import verify_set
 from tapgate.refsets.store.writer import DATA_FILE
@@ -72,8 +72,8 @@ def _holds_set(place: Path) -> bool:
         raise TapSetError(f"{place} is a file, and will not be replaced: name a folder")
     own = _own_files(place)
     if others := sorted(set(os.listdir(place)) - own - _litter(place)):
-        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-        raise TapSetError(f"{place} holds {others[0]!r}{more}, not a set's own files, and will not be replaced")
+        held = some_of([repr(name) for name in others], 1)
+        raise TapSetError(f"{place} holds {held}, not a set's own files, and will not be replaced")
     if os.path.ismount(place):
         raise TapSetError(f"{place} is a mount point, which cannot be swapped: name a folder inside it")
     if not os.access(place, os.W_OK):

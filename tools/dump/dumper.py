@@ -8,10 +8,10 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.errors import BadInput
 from tapgate.model.file import ModelFile
+from tapgate.model.messages import listed
 from tapgate.model.spec import Spec
 from tapgate.refsets.recorder import Recorder
 from tapgate.refsets.source import LOGITS, Info, stem_of

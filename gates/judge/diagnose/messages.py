@@ -9,14 +9,7 @@ from tapgate.gates.judge.dependencies import OraclePlan
 from tapgate.gates.judge.outcome import Score, count
 from tapgate.gates.judge.pooled.statistics import Measure
 from tapgate.gates.oracle.graph.nodes import Key, Node, OpKind, Role, Stage
-
-_LISTED = 6
-
-
-def listed(names: Sequence[str], limit: int = _LISTED, word: str = "and") -> str:
-    if len(names) > limit:
-        return f"{', '.join(names[:limit])} {word} {len(names) - limit:,} more"
-    return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else "".join(names)
+from tapgate.model.messages import LISTED, listed
 
 
 def figure(x: float) -> str:
@@ -108,10 +101,10 @@ def advice(name: str, suspects: Sequence[str], nodes: Mapping[str, tuple[Node, S
 
 
 def _next_taps(suspects: Sequence[str], nodes: Mapping[str, tuple[Node, Stage]]) -> Sequence[str]:
-    if len(suspects) <= _LISTED:
+    if len(suspects) <= LISTED:
         return suspects
     outputs = [name for name in suspects if nodes[name][0].kind is OpKind.SUM and nodes[name][0].role is Role.OUTPUT]
     if outputs:
-        return outputs[:: math.ceil(len(outputs) / _LISTED)]
+        return outputs[:: math.ceil(len(outputs) / LISTED)]
     waypoints = sorted((name for name in suspects if nodes[name][0].waypoint), key=lambda name: nodes[name][0].waypoint)
-    return (waypoints or suspects)[:_LISTED]
+    return (waypoints or suspects)[:LISTED]
