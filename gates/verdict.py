@@ -71,8 +71,9 @@ class Clause:
         return Clause(name, "fail" if failure else "pass", detail, failure, findings=tuple(findings))
 
     @staticmethod
-    def not_run(name: str, reason: str, *, needs_card: bool = False) -> "Clause":
-        return Clause(name, "not_run", reason, needs_card=needs_card)
+    def not_run(name: str, reason: str, *, needs_gpu: bool = False, needs_card: bool = False) -> "Clause":
+        """`needs_card` is the first release's name for `needs_gpu`."""
+        return Clause(name, "not_run", reason, needs_card=needs_gpu or needs_card)
 
     @property
     def all_findings(self) -> tuple[Finding, ...]:

@@ -34,7 +34,7 @@ def _clause(name: str, cases: list[ElementTree.Element]) -> Clause:
         for problem in [*case.iter("failure"), *case.iter("error")]:
             return Clause.judged(name, len(cases), "failed", Failure(f"{case.get('name')}: {problem.get('message')}"))
     if skips := [skip for case in cases for skip in case.iter("skipped")]:
-        return Clause.not_run(name, f"skipped: {skips[0].get('message')}", needs_card=True)
+        return Clause.not_run(name, f"skipped: {skips[0].get('message')}", needs_gpu=True)
     return Clause.judged(name, len(cases), f"{len(cases)} passed")
 
 
@@ -49,7 +49,7 @@ def run(request: Request) -> GateResult:
     if not (TESTS / "kernels").is_dir():
         raise BadInput("gpu-tests runs the tests of a checkout, and this tapgate is installed from a wheel")
     if not request.device.is_gpu:
-        return GateResult("gpu-tests", [Clause.not_run("tests_pass", "needs a GPU", needs_card=True)])
+        return GateResult("gpu-tests", [Clause.not_run("tests_pass", "needs a GPU", needs_gpu=True)])
     import torch
 
     request.device.release()

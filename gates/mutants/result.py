@@ -28,7 +28,7 @@ class MutantResult:
     def clause(self) -> Clause:
         name = self.mutant.name
         if self.status == "not_run":
-            return Clause.not_run(name, self.account, needs_card=self.mutant.needs_card)
+            return Clause.not_run(name, self.account, needs_gpu=self.mutant.needs_card)
         if self.status != "caught":
             return Clause.judged(name, 1, self.account, Failure(f"{name} {self.account}", tap=self.found))
         margin = "" if self.margin is None else f", {self.margin:.3g} times its band"

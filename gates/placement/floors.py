@@ -119,7 +119,7 @@ def byte_under_floor_is_refused(
         if not found.least <= tried.floor(slots) <= found.most
     ]
     if not faults and not measured:
-        return Clause.not_run(name, "no run was measured to hold the floors to", needs_card=True)
+        return Clause.not_run(name, "no run was measured to hold the floors to", needs_gpu=True)
     return judged(name, len(edges), f"{len(edges)} floors, {len(measured)} of them held to a measured run", faults)
 
 
@@ -136,7 +136,7 @@ def midpoint_refuses_two_slots(
         if one.least < two.least:
             faults += _not_refused(model, tried, 2, (one.least + two.least) // 2)
     elif not faults:
-        return Clause.not_run(name, "this machine cannot run two slots, to measure them", needs_card=True)
+        return Clause.not_run(name, "this machine cannot run two slots, to measure them", needs_gpu=True)
     detail = f"--parallel 2 is refused by the {tried.side} floor at {len(intervals)} contexts, and a run needs more"
     return judged(name, len(intervals), detail, faults)
 

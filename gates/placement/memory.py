@@ -108,7 +108,7 @@ def offload_keeps_bits(runs: Sequence[MeasuredRun]) -> Clause:
     runs = [run for run in runs if not run.placed.setup.cached_experts]
     name, counts = "offload_keeps_bits", sorted({run.placed.setup.n_cpu_moe for run in runs})
     if len(counts) < 2:
-        return Clause.not_run(name, "this machine ran fewer than two placements of the experts", needs_card=True)
+        return Clause.not_run(name, "this machine ran fewer than two placements of the experts", needs_gpu=True)
     base = min(runs, key=lambda run: run.placed.setup.n_cpu_moe)
     differing = next((run for run in runs if run.outputs != base.outputs), None)
     failure = Failure(f"the logits of {differing.title} differ from those of {base.title}") if differing else None

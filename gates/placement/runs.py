@@ -97,7 +97,7 @@ def too_little_memory(name: str, refusal: BadInput) -> Clause:
     cause = str(refusal)
     if isinstance(refusal, UnderFloor):
         cause = f"the run's {refusal.side} floor is {format_size(refusal.floor)}"
-    return Clause.not_run(name, f"this machine has too little memory: {cause}", needs_card=True)
+    return Clause.not_run(name, f"this machine has too little memory: {cause}", needs_gpu=True)
 
 
 def _outside(run: MeasuredRun, budget: MemoryBudget) -> list[str]:

@@ -25,7 +25,7 @@ AWKWARD_CLAUSE = "schedules_pass_at_awkward_sizes"
 def run(request: Request) -> GateResult:
     result = _gate_one_model(request)
     if request.awkward and not request.device.is_gpu:
-        result.clauses.append(Clause.not_run(AWKWARD_CLAUSE, "a second model's schedules need a GPU", needs_card=True))
+        result.clauses.append(Clause.not_run(AWKWARD_CLAUSE, "a second model's schedules need a GPU", needs_gpu=True))
     elif request.awkward:
         request.progress("schedule: the same on a generated model with awkward sizes")
         second = awkward.request(request.awkward, request.device, request.seed)

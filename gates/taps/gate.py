@@ -86,7 +86,7 @@ def _clause(name: str, judgement: Judgement, scenario: Scenario | None) -> Claus
 
 def _not_run(name: str) -> Clause:
     if name == LONG:
-        return Clause.not_run(LONG, f"{suite.LONG_CONTEXT:,} positions need a GPU", needs_card=True)
+        return Clause.not_run(LONG, f"{suite.LONG_CONTEXT:,} positions need a GPU", needs_gpu=True)
     return Clause.not_run(name, NO_SET)
 
 

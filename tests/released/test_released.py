@@ -12,6 +12,7 @@ from ci_support import History
 from click.testing import CliRunner
 
 from tapgate.gates import assert_taps
+from tapgate.gates.verdict import Clause
 from tapgate.refsets import Recorder
 from tapgate.refsets.defaults import MODEL
 from tapgate.tools.cli import main
@@ -86,6 +87,10 @@ def test_recorder_and_assert_taps_take_their_arguments():
     options = {"precision": "f32", "state": "f32", "kv": "f16", "pairing": "zero-row", "refset": None, "names": None}
     with pytest.raises(AssertionError, match="attn_norm-0"):
         assert_taps(recorder, MODEL, device="cpu", **options)
+
+
+def test_not_run_takes_needs_card():
+    assert Clause.not_run("graphs", "no GPU", needs_card=True).needs_card
 
 
 def test_dumped_set_opens_whole():

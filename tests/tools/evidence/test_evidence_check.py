@@ -142,7 +142,7 @@ def test_interpreter_run_does_not_count(changed):
 
 
 def test_clause_skipped_for_want_of_a_gpu_does_not_count(changed):
-    changed.record(extra=[Clause.not_run("graph_equals_eager", "no GPU", needs_card=True)])
+    changed.record(extra=[Clause.not_run("graph_equals_eager", "no GPU", needs_gpu=True)])
     assert "graph_equals_eager did not run" in check()["findings"]["taps"]["reason"]
 
 
