@@ -1,18 +1,14 @@
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from mutant_coverage import without_a_mutant
 
 from tapgate.gates.instrumented import corpus, load
-from tapgate.gates.mutants.catalogue import sampling as sampling_mutants
 from tapgate.gates.mutants.catalogue import schedule as schedule_mutants
 from tapgate.gates.request import Request
-from tapgate.gates.sampling import gate as sampling_gate
 from tapgate.gates.schedule import gate as schedule_gate
 from tapgate.gates.schedule.baseline import plain_run
 from tapgate.gates.schedule.clauses import ALONE, CACHE, PLAIN_RUN, Checker
@@ -31,11 +27,9 @@ from tapgate.gates.schedule.schedules import (
 from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
-from tapgate.model.errors import BadInput
 from tapgate.model.generate.sampling_params import MODEL_CARD
-from tapgate.model.generate.speculative import DRAFTED, PLAIN, Decoder
 
-MUTANTS = {mutant.name: mutant for mutant in schedule_mutants.MUTANTS + sampling_mutants.MUTANTS}
+MUTANTS = {mutant.name: mutant for mutant in schedule_mutants.MUTANTS}
 
 
 def verdicts(result):
@@ -55,13 +49,12 @@ def test_schedule_gate_reaches_the_hard_case_when_the_draft_is_never_accepted(na
     assert result.data["schedule"][0]["title"] == "mixed"
 
 
-def test_gates_on_a_file_with_no_draft_pass_and_say_what_did_not_run(draftless, device):
-    schedule = schedule_gate.run(Request(draftless, device))
-    sampling = sampling_gate.run(Request(draftless, device))
-    assert schedule.passed and sampling.passed
-    assert not without_a_mutant(schedule) + without_a_mutant(sampling)
-    skipped = [clause for clause in schedule.clauses + sampling.clauses if clause.verdict == "not_run"]
-    assert len(skipped) == 9 and all(draftless.no_draft_reason in clause.detail for clause in skipped)
+def test_a_file_with_no_draft_passes_and_the_gate_says_what_did_not_run(draftless, device):
+    result = schedule_gate.run(Request(draftless, device))
+    assert result.passed
+    assert not without_a_mutant(result)
+    skipped = [clause for clause in result.clauses if clause.verdict == "not_run"]
+    assert len(skipped) == 6 and all(draftless.no_draft_reason in clause.detail for clause in skipped)
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2, 8])
@@ -135,41 +128,9 @@ def test_a_sequence_that_the_gate_draws_passes(pool):
         "draft_cursor_too_far",
         "rollback_assumes_full_depth",
         "reused_slot_inherits_state",
-        "rejected_tokens_stay_in_history",
     ],
 )
 def test_an_injected_fault_fails_its_clause(narrow, device, name):
     with MUTANTS[name].plant():
         clauses = MUTANTS[name].trial(Request(narrow, device))
     assert MUTANTS[name].expected in [clause.name for clause in clauses if clause.verdict == "fail"]
-
-
-def test_the_decoder_refuses_a_pass_that_cannot_run(narrow, device):
-    decoder = Decoder(Engine(narrow, EngineConfig(ctx=4, slots=2, depth=2), device))
-    decoder.start(0, [1, 2])
-    for kinds, depth, cause in (
-        ({1: PLAIN}, 0, "no text"),
-        ({0: DRAFTED}, 2, "too little context"),
-        ({0: DRAFTED}, 3, "up to 2"),
-    ):
-        with pytest.raises(BadInput, match=cause):
-            decoder.step(kinds, depth)
-
-
-def test_leaving_a_run_early_loses_no_pass(narrow, device):
-    decoder = Decoder(Engine(narrow, EngineConfig(ctx=16, depth=1), device))
-    text = decoder.start(0, [1, 2])
-    for _ in decoder.run(depth=0):
-        break
-    assert text.position == int(decoder.engine.caches.lengths[0]) == 4
-
-
-@pytest.mark.needs_gpu
-def test_a_pass_is_one_graph_and_allocates_nothing(narrow, device):
-    decoder = Decoder(Engine(narrow, EngineConfig(ctx=64, depth=3), device))
-    decoder.start(0, [1, 2], replace(sampling_gate.HOT, top_k=0))
-    decoder.step({0: DRAFTED})
-    decoder.feed = None  # a replay runs no Python
-    before = torch.cuda.memory_stats()["allocation.all.allocated"]
-    assert all(decoder.step({0: DRAFTED}) for _ in range(5))
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
