@@ -19,7 +19,7 @@ TESTS = Path(__file__).resolve().parents[2] / "tests"
 MAX_PROCESSES = 8  # each holds a CUDA context
 
 
-def _test_files() -> list[Path]:
+def files_to_run() -> list[Path]:
     """Only these are imported, so the gate needs none of the packages that other tests do."""
     return [
         path
@@ -60,7 +60,7 @@ def run(request: Request) -> GateResult:
         flags = ["-m", "needs_gpu", "-n", "logical", f"--maxprocesses={MAX_PROCESSES}", f"--junitxml={junit}"]
         # This process holds the GPU's lock, so the tests get locks of their own.
         env = os.environ | {"CUDA_VISIBLE_DEVICES": gpu, "TAPGATE_LOCK_DIR": folder, "PYTEST_ADDOPTS": ""}
-        command = [sys.executable, "-P", "-m", "pytest", "-q", *flags, *map(str, _test_files())]
+        command = [sys.executable, "-P", "-m", "pytest", "-q", *flags, *map(str, files_to_run())]
         done = subprocess.run(command, cwd=TESTS.parent, env=env, stdout=sys.stderr)
         clauses = _clauses(junit) if junit.exists() else []
     if done.returncode and not any(clause.failure for clause in clauses):

@@ -8,6 +8,20 @@ from tapgate.gates.registry import DEFAULT_GATES
 GPU_GATES = (*DEFAULT_GATES, "mutants", "gpu-tests")
 _ENGINE_GATES = (*DEFAULT_GATES, "mutants")
 
+# The files outside tests/kernels/ that the gpu-tests gate runs. A test holds this to the gate's own list.
+_GPU_TEST_FILES = (
+    "tests/gates/judge/test_judge.py",
+    "tests/gates/oracle/weights/test_checkpoints_on_gpu.py",
+    "tests/gates/placement/test_placement_gate.py",
+    "tests/gates/taps/test_taps_gate.py",
+    "tests/model/generate/test_sampler.py",
+    "tests/model/generate/test_speculative.py",
+    "tests/model/memory/test_arena.py",
+    "tests/model/memory/test_available.py",
+    "tests/model/memory/test_driver.py",
+    "tests/tools/fixture/test_realistic.py",
+)
+
 # The first prefix that fits decides, and a path that fits none reaches no gate. A test holds this to the imports.
 RULES: dict[str, tuple[str, ...]] = {
     # These do the same on a CPU, so CI without a GPU answers for them.
@@ -19,7 +33,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "model/conventions.py": (),
     "model/errors.py": (),
     "model/messages.py": (),
-    "gates/oracle/weights/dequant/": ("gpu-tests",),  # they run on the GPU if there is one
+    "gates/oracle/weights/": ("gpu-tests",),  # the decoders run on the GPU if there is one
     "gates/oracle/": (),
     "gates/judge/": (),
     "gates/report/": (),
@@ -36,6 +50,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "gates/gpu_tests/": ("gpu-tests",),
     "tests/kernels/": ("gpu-tests",),
     "tests/support/kernel_bench.py": ("gpu-tests",),
+    **dict.fromkeys(_GPU_TEST_FILES, ("gpu-tests",)),
     # What the gates share: the pins, the instrumented engine, and the models of the default run.
     "gates/": _ENGINE_GATES,
     "refsets/embedded/": _ENGINE_GATES,

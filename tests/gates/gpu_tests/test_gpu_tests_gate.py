@@ -9,10 +9,12 @@ from tapgate.gates.gpu_tests import gate
 from tapgate.gates.request import Request
 from tapgate.model.device import Device
 from tapgate.model.errors import BadInput
+from tapgate.tools.evidence.reach import gates_reached
 
-TESTS = """
+MARKER = "needs_gpu"  # written out below, it would make the gate take this file for a GPU test
+TESTS = f"""
 import pytest
-pytestmark = pytest.mark.needs_gpu
+pytestmark = pytest.mark.{MARKER}
 
 @pytest.mark.parametrize("kind", ["Q8_0", "IQ3_S"])
 def test_decoder(kind):
@@ -63,3 +65,10 @@ def test_cpu_is_no_evidence(run):
 def test_wheel_is_refused(run):
     with pytest.raises(BadInput, match="installed from a wheel"):
         run(None)
+
+
+def test_a_test_file_needs_a_record_exactly_if_the_gate_runs_it():
+    root = gate.TESTS.parent
+    files = sorted(gate.TESTS.rglob("test_*.py"))
+    covered = [file for file in files if "gpu-tests" in gates_reached(file.relative_to(root).as_posix())]
+    assert covered == gate.files_to_run()

@@ -50,6 +50,8 @@ def check(*arguments):
         ("model/text/chat.py", []),
         ("refsets/store/reader.py", []),
         ("tests/kernels/test_x.py", ["gpu-tests"]),
+        ("tests/model/memory/test_driver.py", ["gpu-tests"]),
+        ("gates/oracle/weights/gguf.py", ["gpu-tests"]),
         ("gates/pins.py", ENGINE),
         ("kernels/formats/iq_grids.py", ALL),
         ("kernels/new folder/é\n.py", ALL),
