@@ -60,15 +60,14 @@ class PassReader:
 
     def _cut(self, tap: Tensor, name: str, packing: Packing, index: int, rows: int) -> Tensor:
         first, sequences = packing.offsets[index], len(packing.offsets)
-        if name in LOGITS.values() and packing.logit_rows is not None:
+        is_logits = name in LOGITS.values()
+        if is_logits and packing.logit_rows is not None:
             chosen = _logit_rows(packing.logit_rows[first : first + rows])
             if tap.ndim != 2 or max(chosen) >= len(tap):
                 raise TapSetError(f"{name} has the shape {list(tap.shape)}, but its pass uses row {max(chosen)} of it")
             return tap[chosen]
         count, wanted = packing.rows, slice(first, first + rows)
-        if stem_of(name) in (*STATES, *WINDOWS) or (
-            name in LOGITS.values() and tap.numel() == sequences * self._spec.vocab
-        ):
+        if stem_of(name) in (*STATES, *WINDOWS) or (is_logits and tap.numel() == sequences * self._spec.vocab):
             count, wanted = sequences, slice(index, index + 1)
         if not tap.numel() or tap.numel() % count:
             raise TapSetError(f"{name} has the shape {list(tap.shape)}, which does not divide into {count} packed rows")

@@ -30,9 +30,8 @@ def layers_to_judge(
     given = [f"l_out-{n}" for n in range(spec.layers) if n not in layers and f"l_out-{n}" in names]
     notices = []
     if more:
-        notices.append(
-            f"'layers' leaves out layer {some_of(list(map(str, more)))}, whose taps were judged all the same"
-        )
+        numbers = some_of([str(layer) for layer in more])
+        notices.append(f"'layers' leaves out layer {numbers}, whose taps were judged all the same")
     if given:
         notices.append(f"taken as input and not judged, since the layer is not among those tapped: {some_of(given)}")
     return layers, notices
