@@ -50,6 +50,8 @@ def check(*arguments):
         ("model/text/chat.py", []),
         ("refsets/store/reader.py", []),
         ("tests/kernels/test_x.py", ["gpu-tests"]),
+        ("tests/model/memory/test_driver.py", ["gpu-tests"]),
+        ("gates/oracle/weights/gguf.py", ["gpu-tests"]),
         ("gates/pins.py", ENGINE),
         ("kernels/formats/iq_grids.py", ALL),
         ("kernels/new folder/é\n.py", ALL),
@@ -142,7 +144,7 @@ def test_interpreter_run_does_not_count(changed):
 
 
 def test_clause_skipped_for_want_of_a_gpu_does_not_count(changed):
-    changed.record(extra=[Clause.not_run("graph_equals_eager", "no GPU", needs_card=True)])
+    changed.record(extra=[Clause.not_run("graph_equals_eager", "no GPU", needs_gpu=True)])
     assert "graph_equals_eager did not run" in check()["findings"]["taps"]["reason"]
 
 
