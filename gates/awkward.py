@@ -20,8 +20,8 @@ _INTERPRETED = {
     "types": "Q8_0", "width": 96, "heads": 3, "kv_heads": 1, "head_dim": 32, "rope_dims": 16,
     "key_heads": 2, "value_heads": 6, "delta_dim": 16, "experts": 7, "experts_used": 3, "vocab": 1027,
 }  # fmt: skip
-# A GPU's GEMV branches on a matrix's columns. These are part of a span (768), a span and a part (1,536, in the draft),
-# several spans (3,072), and one span of four warps (4,096). Past 128 experts, a warp ranks them in several loads.
+# A GPU's GEMV takes a row's columns a span at a time. These are part of a span (768), a span and a part (1,536, in the
+# draft), several spans (3,072), and one span of four warps (4,096). Past 128 experts, a warp ranks them in parts.
 # Most token ids are too large for float16 to hold.
 _COMPILED = {
     "width": 768, "heads": 16, "kv_heads": 2, "head_dim": 256, "rope_dims": 64,

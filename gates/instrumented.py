@@ -48,10 +48,10 @@ class InstrumentedDecoder(Decoder):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        setup = engine.setup
+        config = engine.config
         self.opened = self._space(1)
-        self.proposed = [self._space(setup.slots) for _ in range(setup.depth)]
-        self.verified = self._space(setup.slots * (setup.depth + 1))
+        self.proposed = [self._space(config.slots) for _ in range(config.depth)]
+        self.verified = self._space(config.slots * (config.depth + 1))
 
     def open(self, slot: int, prompt: list[int]) -> Tensor:
         return self._copy(super().open(slot, prompt), self.opened)
@@ -70,7 +70,7 @@ class InstrumentedDecoder(Decoder):
     def draft_cache(self, slot: int, length: int) -> Tensor:
         """The draft's keys and values, on the host, as [position, channel]."""
         caches, layer = self.engine.caches, self.engine.spec.layers
-        if not self.engine.setup.depth:
+        if not self.engine.config.depth:
             return torch.empty(length, 0, dtype=torch.float16)
         parts = [cache[layer][slot, :, :length].cpu().transpose(0, 1) for cache in (caches.keys, caches.values)]
         return torch.cat(parts, 1).flatten(1)
@@ -90,14 +90,14 @@ class InstrumentedDecoder(Decoder):
 
 
 @contextmanager
-def load(request: Request, setup: EngineConfig) -> Iterator[InstrumentedDecoder]:
+def load(request: Request, config: EngineConfig) -> Iterator[InstrumentedDecoder]:
     """An engine placed as the user's flags ask, for as long as the context lasts."""
-    copies = 8 * request.model.spec.vocab * (1 + setup.slots * (2 * setup.depth + 1))
+    copies = 8 * request.model.spec.vocab * (1 + config.slots * (2 * config.depth + 1))
     reserve = RESERVE + copies if request.device.is_gpu else 0
-    placed = place(request.model, setup, MemoryBudget.of(request), request.device, reserve)
+    placed = place(request.model, config, MemoryBudget.of(request), request.device, reserve)
     if placed.notice:
         request.progress(placed.notice)
-    engine = Engine(request.model, placed.setup, request.device)
+    engine = Engine(request.model, placed.config, request.device)
     try:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the interpreter's, on meeting NaN
             yield InstrumentedDecoder(engine)

@@ -36,8 +36,8 @@ def full_width_model(path: Path, kind: str | None) -> ModelFile:
 
 
 def launch_everything(model: ModelFile, cached: bool) -> None:
-    setup = EngineConfig(ctx=256, depth=2, n_cpu_moe=int(cached), cached_experts=cached * model.spec.experts)
-    launch_sampled_pass(Decoder(Engine(model, setup, INTERPRETER)), 1, setup.depth)
+    config = EngineConfig(ctx=256, depth=2, n_cpu_moe=int(cached), cached_experts=cached * model.spec.experts)
+    launch_sampled_pass(Decoder(Engine(model, config, INTERPRETER)), 1, config.depth)
 
 
 @contextmanager

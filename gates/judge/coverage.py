@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tapgate.gates.judge.checks import OracleCheck
-from tapgate.gates.judge.diagnose.messages import listed, percent
+from tapgate.gates.judge.diagnose.messages import percent
 from tapgate.gates.judge.diagnose.signatures import FAULTS, KNOWN_FAULTS
 from tapgate.gates.judge.diagnose.signatures.draft import WRONG_TOKEN
 from tapgate.gates.judge.outcome import Judgement, count
@@ -15,6 +15,7 @@ from tapgate.gates.judge.runs import Run
 from tapgate.gates.oracle.graph.nodes import Key, OpKind
 from tapgate.gates.oracle.taps import nodes_by_name
 from tapgate.model.file import ModelFile
+from tapgate.model.messages import listed
 from tapgate.model.spec import Spec
 
 LONG_PROMPT = 1024  # positions at which RoPE frequencies that were rounded to bf16 leave a bf16 band

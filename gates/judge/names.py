@@ -3,8 +3,8 @@
 import difflib
 import re
 
-from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.oracle.taps import tap_names
+from tapgate.model.messages import listed
 from tapgate.model.spec import Spec
 from tapgate.refsets.source import TapSource, stem_of
 

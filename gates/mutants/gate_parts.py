@@ -108,7 +108,7 @@ class SchedulePart:
             made = {name: composer.required(name) for name in (REQUIRED if self.mixed else self.sequences)}
             schedules = [alone(made[name]) for name in self.sequences]
             if self.mixed:
-                slots = composer.decoder.engine.setup.slots
+                slots = composer.decoder.engine.config.slots
                 schedules.append(thorough_interleaving("mixed", list(made.values()), slots))
             return play_and_check(composer.decoder, schedules)[0].clauses_so_far()
 

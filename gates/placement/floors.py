@@ -23,7 +23,7 @@ class Interval:
     """The budgets in which one slot runs and two do not: from the one-slot floor to the two-slot floor."""
 
     side: Side
-    setup: EngineConfig  # with one slot
+    config: EngineConfig  # with one slot
     low: int
     high: int
     gpu_budgets: Mapping[int, int] = field(default_factory=dict)  # at which host floors are taken, by slots
@@ -34,7 +34,7 @@ class Interval:
 
     @property
     def title(self) -> str:
-        return f"{self.side}, context {self.setup.ctx:,}"
+        return f"{self.side}, context {self.config.ctx:,}"
 
     @property
     def prefix(self) -> str:
@@ -49,18 +49,18 @@ class Interval:
         return MemoryBudget(size) if self.side == "GPU" else MemoryBudget(self.gpu_budgets[slots], size)
 
 
-def gpu_interval(model: ModelFile, setup: EngineConfig) -> Interval:
-    one, two = replace(setup, slots=1), replace(setup, slots=2)
+def gpu_interval(model: ModelFile, config: EngineConfig) -> Interval:
+    one, two = replace(config, slots=1), replace(config, slots=2)
     return Interval("GPU", one, placement.gpu_floor(model, one), placement.gpu_floor(model, two))
 
 
-def host_interval(model: ModelFile, setup: EngineConfig) -> Interval:
+def host_interval(model: ModelFile, config: EngineConfig) -> Interval:
     """Two slots get the least GPU budget in which they run, and in which one slot keeps some experts on the GPU.
 
     One slot gets the same, or less if that is what makes it offload: a small model's slot outweighs all its experts.
     """
-    one, two = replace(setup, slots=1), replace(setup, slots=2)
-    all_but_one = expert_blocks(model, setup) - 1
+    one, two = replace(config, slots=1), replace(config, slots=2)
+    all_but_one = expert_blocks(model, config) - 1
     for_two = max(placement.gpu_floor(model, one, all_but_one), placement.gpu_floor(model, two))
     for_one = min(for_two, placement.gpu_floor(model, one, min(all_but_one, 1)))
     low, high = placement.host_floor(model, one, for_one), placement.host_floor(model, two, for_two)
@@ -87,7 +87,7 @@ def measured_floor(run: MeasuredRun, interval: Interval) -> MeasuredFloor:
     def offloaded(excess: int) -> int:
         return next((size for size in accumulate(experts, initial=0) if size >= excess), sum(experts))
 
-    excess = resident - interval.gpu_budgets[run.placed.setup.slots]
+    excess = resident - interval.gpu_budgets[run.placed.config.slots]
     return MeasuredFloor(offloaded(excess), offloaded(excess + slack))
 
 
@@ -97,11 +97,11 @@ def judged(name: str, compared: int, detail: str, faults: Sequence[str]) -> Clau
 
 def interval_is_not_empty(intervals: Sequence[Interval]) -> Clause:
     faults = [
-        f"at context {each.setup.ctx:,}, one slot needs {exact_size(each.low)} and two need {exact_size(each.high)}"
+        f"at context {each.config.ctx:,}, one slot needs {exact_size(each.low)} and two need {exact_size(each.high)}"
         for each in intervals
         if each.high <= each.low
     ]
-    widths = ", ".join(f"{format_size(each.high - each.low)} at context {each.setup.ctx:,}" for each in intervals)
+    widths = ", ".join(f"{format_size(each.high - each.low)} at context {each.config.ctx:,}" for each in intervals)
     return judged(f"{intervals[0].prefix}_band_is_not_empty", len(intervals), f"the floors differ by {widths}", faults)
 
 
@@ -113,7 +113,7 @@ def byte_under_floor_is_refused(
     edges = [(each, slots) for each in intervals for slots in (1, 2) if each.floor(slots)]
     faults = [fault for each, slots in edges for fault in _not_refused(model, each, slots, each.floor(slots) - 1)]
     faults += [
-        f"the {tried.side} floor for {describe(replace(tried.setup, slots=slots))} is "
+        f"the {tried.side} floor for {describe(replace(tried.config, slots=slots))} is "
         f"{exact_size(tried.floor(slots))}, but by a run's measure it is from {found.least} to {found.most} bytes"
         for slots, found in measured.items()
         if not found.least <= tried.floor(slots) <= found.most
@@ -143,26 +143,26 @@ def midpoint_refuses_two_slots(
 
 def _not_refused(model: ModelFile, interval: Interval, slots: int, size: int) -> list[str]:
     """What is wrong, unless `slots` are refused in `size` by this side's floor, with both figures in the message."""
-    setup, floor = replace(interval.setup, slots=slots), interval.floor(slots)
-    where = f"{describe(setup)} in a {interval.side} budget of {exact_size(size)}"
+    config, floor = replace(interval.config, slots=slots), interval.floor(slots)
+    where = f"{describe(config)} in a {interval.side} budget of {exact_size(size)}"
     try:
-        placed = placement.fit(model, setup, interval.budget(size, slots))
+        placed = placement.fit(model, config, interval.budget(size, slots))
     except UnderFloor as refusal:
         named = exact_size(floor) in str(refusal) and exact_size(size) in str(refusal)
         if named and (refusal.side, refusal.floor) == (interval.side, floor):
             return []
         return [f"{where} was not refused by the floor of {exact_size(floor)}, but with: {refusal}"]
-    return [f"{where} was let through, as {describe(placed.setup)}; the floor is {exact_size(floor)}"]
+    return [f"{where} was let through, as {describe(placed.config)}; the floor is {exact_size(floor)}"]
 
 
-def floors_never_fall(model: ModelFile, setup: EngineConfig, gpu_budget: int) -> Clause:
+def floors_never_fall(model: ModelFile, config: EngineConfig, gpu_budget: int) -> Clause:
     """Along each of context, slots and depth. The host floor is taken at `gpu_budget`."""
-    contexts = sorted({1, 2, setup.chunk, setup.chunk + 1, EngineConfig.ctx, model.spec.context})
+    contexts = sorted({1, 2, config.chunk, config.chunk + 1, EngineConfig.ctx, model.spec.context})
     depths = (0, 1, 2, MAX_DEPTH) if model.spec.has_draft else ()
     paths = (
-        [replace(setup, ctx=ctx) for ctx in contexts],
-        [replace(setup, slots=slots) for slots in (1, 2, 3, 16)],
-        [replace(setup, depth=depth) for depth in depths],
+        [replace(config, ctx=ctx) for ctx in contexts],
+        [replace(config, slots=slots) for slots in (1, 2, 3, 16)],
+        [replace(config, depth=depth) for depth in depths],
     )
     faults, steps = [], 0
     for path in paths:

@@ -44,7 +44,7 @@ def host_floor_clauses(runs: RunCache) -> list[Clause]:
 
 def expert_cache_clause(runs: RunCache) -> Clause:
     name = memory.CACHE_KEEPS_BITS
-    if expert_blocks(runs.request.model, runs.setup) < 2:
+    if expert_blocks(runs.request.model, runs.config) < 2:
         return Clause.not_run(name, "nothing is evicted unless two blocks have routed experts")
     try:
         cached = runs.with_least_cache()
@@ -65,12 +65,12 @@ def plan_clauses(runs: RunCache) -> list[Clause]:
     ]
     if model.spec.experts:
         clauses.append(memory.offload_keeps_bits(done))
-    return [*clauses, floors.floors_never_fall(model, runs.setup, placement.gpu_floor(model, runs.setup, 0))]
+    return [*clauses, floors.floors_never_fall(model, runs.config, placement.gpu_floor(model, runs.config, 0))]
 
 
 def _floor_clauses(runs: RunCache, side: Side) -> list[Clause]:
     model, by_context = runs.request.model, _intervals(runs, side)
-    intervals, tried = list(by_context.values()), by_context[runs.setup.ctx]
+    intervals, tried = list(by_context.values()), by_context[runs.config.ctx]
     at_floor = runs.one_slot_runs(f"{tried.prefix}_floor_runs", tried, tried.low)
     at_midpoint = runs.one_slot_runs(f"{tried.prefix}_midpoint_runs_one_slot", tried, tried.midpoint)
     measured = {slots: floors.measured_floor(run, tried) for slots in (1, 2) if (run := runs.with_slots(slots))}
@@ -86,11 +86,11 @@ def _floor_clauses(runs: RunCache, side: Side) -> list[Clause]:
 def _intervals(runs: RunCache, side: Side) -> dict[int, Interval]:
     """By context: one position, the run's own, the default, and the model's limit."""
     model, interval_of = runs.request.model, floors.gpu_interval if side == "GPU" else floors.host_interval
-    contexts = sorted({1, runs.setup.ctx, EngineConfig.ctx, model.spec.context})
-    return {ctx: interval_of(model, replace(runs.setup, ctx=ctx)) for ctx in contexts}
+    contexts = sorted({1, runs.config.ctx, EngineConfig.ctx, model.spec.context})
+    return {ctx: interval_of(model, replace(runs.config, ctx=ctx)) for ctx in contexts}
 
 
 def _drawn(interval: Interval, runs: RunCache, ran: set[str]) -> dict[str, Any]:
-    was_run = interval.setup == runs.setup and f"{interval.prefix}_midpoint_runs_one_slot" in ran
+    was_run = interval.config == runs.config and f"{interval.prefix}_midpoint_runs_one_slot" in ran
     midpoint = interval.midpoint if was_run else None
     return {"title": interval.title, "low": interval.low, "high": interval.high, "midpoint": midpoint}

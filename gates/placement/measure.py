@@ -150,7 +150,7 @@ class MeasuredRun:
 
     @property
     def title(self) -> str:
-        return _title(self.placed.setup)
+        return _title(self.placed.config)
 
     def padding(self, item: str = "scratch") -> int:
         """Of an item's tensors; a cache has two in each block. Scratch, the remainder, may hold it all."""
@@ -160,39 +160,39 @@ class MeasuredRun:
         return ALIGNMENT * max(sum(buffer.item == item for buffer in buffers), caches)
 
 
-def _title(setup: EngineConfig) -> str:
-    return f"{describe(setup)} --n-cpu-moe {setup.n_cpu_moe}" + " --expert-cache" * bool(setup.cached_experts)
+def _title(config: EngineConfig) -> str:
+    return f"{describe(config)} --n-cpu-moe {config.n_cpu_moe}" + " --expert-cache" * bool(config.cached_experts)
 
 
 def measured_run(request: Request, placed: Placement) -> MeasuredRun:
     """On a GPU the process is held to what the plan says that it needs, which is at most the budget."""
-    request.progress(f"placement: running {_title(placed.setup)}")
+    request.progress(f"placement: running {_title(placed.config)}")
     with (
         peak_within(gpu_need(placed.plan), request.device) as peak,
-        closing(Engine(request.model, placed.setup, request.device)) as engine,
+        closing(Engine(request.model, placed.config, request.device)) as engine,
     ):
         outputs = _exercise(engine, request.seed)
         held = holdings(engine)
         cache = try_cache(_routed(engine), engine.buffers["group_sizes"]) if engine.caches.experts else None
     if not request.device.is_gpu:  # one allocator serves both shares
         peak = Peak(peak.requested - held.host, peak.reserved - held.host)
-    return MeasuredRun(placed, request.model.spec.layers + placed.setup.with_draft, peak, held, outputs, cache)
+    return MeasuredRun(placed, request.model.spec.layers + placed.config.with_draft, peak, held, outputs, cache)
 
 
 def _exercise(engine: Engine, seed: int) -> list[bytes]:
     """A prompt and then passes, as far as the context allows. The interpreter gets one chunk and one pass."""
-    setup, decoder, on_gpu = engine.setup, Decoder(engine), engine.device.is_gpu
+    config, decoder, on_gpu = engine.config, Decoder(engine), engine.device.is_gpu
     passes = GPU_PASSES if on_gpu else (DRAFTED,)
-    length = max(1, min(setup.chunk + on_gpu, setup.ctx - len(passes) * (setup.depth + 1)))
+    length = max(1, min(config.chunk + on_gpu, config.ctx - len(passes) * (config.depth + 1)))
     prompt = random.Random(seed).choices(range(engine.spec.vocab), k=length)
-    for slot in reversed(range(setup.slots)):
+    for slot in reversed(range(config.slots)):
         text = decoder.start(slot, prompt)
     outputs = [_first_row(engine, "logits")]
     for wanted in passes:
         if text.finish:
             break
-        kind = wanted if decoder.can_draft(0, setup.depth) else PLAIN
-        decoder.step(dict.fromkeys(range(setup.slots), kind))  # the slots hold one text, so they keep in step
+        kind = wanted if decoder.can_draft(0, config.depth) else PLAIN
+        decoder.step(dict.fromkeys(range(config.slots), kind))  # the slots hold one text, so they keep in step
         outputs += [_first_row(engine, name) for name in ["logits", *["draft.logits"] * (kind is DRAFTED)]]
     return outputs
 

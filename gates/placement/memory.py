@@ -90,7 +90,7 @@ def plan_matches_each_item(runs: Sequence[MeasuredRun]) -> Clause:
 
 def expert_cache_keeps_bits(cached: MeasuredRun, base: MeasuredRun) -> Clause:
     """The cache starts cold, and holds one block's experts."""
-    trial, entries = cached.cache, cached.placed.setup.cached_experts
+    trial, entries = cached.cache, cached.placed.config.cached_experts
     assert trial is not None
     counts = f"{trial.hits:,} hits, {trial.misses:,} misses and {trial.evictions:,} evictions in {entries:,} entries"
     failure = None
@@ -105,11 +105,11 @@ def expert_cache_keeps_bits(cached: MeasuredRun, base: MeasuredRun) -> Clause:
 
 
 def offload_keeps_bits(runs: Sequence[MeasuredRun]) -> Clause:
-    runs = [run for run in runs if not run.placed.setup.cached_experts]
-    name, counts = "offload_keeps_bits", sorted({run.placed.setup.n_cpu_moe for run in runs})
+    runs = [run for run in runs if not run.placed.config.cached_experts]
+    name, counts = "offload_keeps_bits", sorted({run.placed.config.n_cpu_moe for run in runs})
     if len(counts) < 2:
         return Clause.not_run(name, "this machine ran fewer than two placements of the experts", needs_gpu=True)
-    base = min(runs, key=lambda run: run.placed.setup.n_cpu_moe)
+    base = min(runs, key=lambda run: run.placed.config.n_cpu_moe)
     differing = next((run for run in runs if run.outputs != base.outputs), None)
     failure = Failure(f"the logits of {differing.title} differ from those of {base.title}") if differing else None
     detail = f"{len(base.outputs)} rows of logits, with --n-cpu-moe {', '.join(map(str, counts))}"

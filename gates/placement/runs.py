@@ -17,11 +17,11 @@ from tapgate.model.memory.units import exact_size, format_size
 GPU_SETUP, INTERPRETER_SETUP = EngineConfig(depth=2, chunk=LEAST_CHUNK), EngineConfig(ctx=32, depth=1, chunk=4)
 
 
-def run_setup(request: Request) -> EngineConfig:
+def run_config(request: Request) -> EngineConfig:
     """One slot, and a chunk that placement never shortens, so that all runs cut the prompt alike."""
-    setup = GPU_SETUP if request.device.is_gpu else INTERPRETER_SETUP
-    depth, _ = choose_depth(request.model, request.depth, setup.depth)
-    return replace(setup, ctx=request.ctx or setup.ctx, depth=depth)
+    config = GPU_SETUP if request.device.is_gpu else INTERPRETER_SETUP
+    depth, _ = choose_depth(request.model, request.depth, config.depth)
+    return replace(config, ctx=request.ctx or config.ctx, depth=depth)
 
 
 class RunCache:
@@ -31,7 +31,7 @@ class RunCache:
     """
 
     def __init__(self, request: Request) -> None:
-        self.request, self.setup = request, run_setup(request)
+        self.request, self.config = request, run_config(request)
         self.budget = replace(MemoryBudget.of(request), expert_cache=False)  # floors count no cache
         self.done: dict[EngineConfig, MeasuredRun] = {}
         self.out_of_memory: dict[EngineConfig, str] = {}
@@ -44,7 +44,7 @@ class RunCache:
 
     def with_slots(self, slots: int) -> MeasuredRun | None:
         """Any run of that many slots. None if this machine holds none."""
-        if run := next((run for setup, run in self.done.items() if setup.slots == slots), None):
+        if run := next((run for config, run in self.done.items() if config.slots == slots), None):
             return run
         with suppress(BadInput):
             return self._run(self._own_placement(slots))
@@ -56,40 +56,40 @@ class RunCache:
         if interval.side == "host" and not interval.low:
             return Clause.not_run(name, "with one block of experts, no budget makes one slot offload less than two")
         try:
-            placed = placement.fit(request.model, interval.setup, budget)
+            placed = placement.fit(request.model, interval.config, budget)
         except UnderFloor as refusal:
             return judged(name, 1, "refused", [str(refusal)])
         try:
-            own = replace(self.budget, n_cpu_moe=placed.setup.n_cpu_moe)
-            placement.place(request.model, placed.setup, own, request.device)
+            own = replace(self.budget, n_cpu_moe=placed.config.n_cpu_moe)
+            placement.place(request.model, placed.config, own, request.device)
         except BadInput as refusal:
             return too_little_memory(name, refusal)
         try:
             run = self._run(placed)
         except CannotPin as refusal:
             return too_little_memory(name, refusal)
-        detail = f"{format_size(size)}, with --n-cpu-moe {placed.setup.n_cpu_moe}"
+        detail = f"{format_size(size)}, with --n-cpu-moe {placed.config.n_cpu_moe}"
         if interval.side == "host":
             detail += f" at a GPU budget of {format_size(interval.gpu_budgets[1])}"
-        return judged(name, 1, detail, _outside(run, budget) if run else [self.out_of_memory[placed.setup]])
+        return judged(name, 1, detail, _outside(run, budget) if run else [self.out_of_memory[placed.config]])
 
     def with_least_cache(self) -> MeasuredRun | None:
         """One slot, with a cache of one block's experts for two blocks or more. None if it outgrew its plan."""
         model = self.request.model
-        setup = replace(self.setup, n_cpu_moe=2, cached_experts=model.spec.experts)
-        return self._run(placement.place(model, setup, replace(self.budget, n_cpu_moe=None), self.request.device))
+        config = replace(self.config, n_cpu_moe=2, cached_experts=model.spec.experts)
+        return self._run(placement.place(model, config, replace(self.budget, n_cpu_moe=None), self.request.device))
 
     def _own_placement(self, slots: int) -> Placement:
-        return placement.place(self.request.model, replace(self.setup, slots=slots), self.budget, self.request.device)
+        return placement.place(self.request.model, replace(self.config, slots=slots), self.budget, self.request.device)
 
     def _run(self, placed: Placement) -> MeasuredRun | None:
         """None if it outgrew its plan."""
-        if placed.setup not in self.done and placed.setup not in self.out_of_memory:
+        if placed.config not in self.done and placed.config not in self.out_of_memory:
             try:
-                self.done[placed.setup] = measured_run(self.request, placed)
+                self.done[placed.config] = measured_run(self.request, placed)
             except OutOfMemory as error:
-                self.out_of_memory[placed.setup] = str(error)
-        return self.done.get(placed.setup)
+                self.out_of_memory[placed.config] = str(error)
+        return self.done.get(placed.config)
 
 
 def too_little_memory(name: str, refusal: BadInput) -> Clause:

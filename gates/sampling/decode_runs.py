@@ -54,7 +54,7 @@ def inspected(
 
     The scripted ones put accepted and rejected tokens into the penalties' history on any file.
     """
-    depth, vocab = decoder.engine.setup.depth, decoder.engine.spec.vocab
+    depth, vocab = decoder.engine.config.depth, decoder.engine.spec.vocab
     texts = start(decoder, cases, len(plain[0].tokens), rows)
     while live := [slot for slot, text in enumerate(texts) if not text.finish]:
         for slot in live:

@@ -63,12 +63,12 @@ def decode_cases(request: Request, cases: Sequence[Case]) -> GateResult:
     depth = choose_depth(request.model, request.depth, DEFAULT_DEPTH if request.device.is_gpu else 1)[0]
     count = 24 if request.device.is_gpu else depth + 4
     ctx = max(len(case.prompt) for case in cases) + count + depth
-    setup = EngineConfig(ctx=ctx, slots=request.parallel or 2, depth=depth)
-    natural, slots, rows = cases if request.device.is_gpu else cases[:1], setup.slots, DrawnRows()
+    config = EngineConfig(ctx=ctx, slots=request.parallel or 2, depth=depth)
+    natural, slots, rows = cases if request.device.is_gpu else cases[:1], config.slots, DrawnRows()
     plain: list[Generation] = []
     scripted: list[Generation] = []
     drafted: list[Generation] = []
-    with load(request, setup) as decoder:
+    with load(request, config) as decoder:
         try:
             for group in _grouped(cases, slots):
                 plain += decode_runs.as_generate_runs(decoder, group, count, rows, 0)

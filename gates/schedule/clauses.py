@@ -66,7 +66,7 @@ def _against_alone(result: SlotResult, alone: SlotResult, position: int) -> str 
 class Checker:
     """Takes runs as they are played, and keeps each clause's count and first failure."""
 
-    setup: EngineConfig
+    config: EngineConfig
     compared: Counter[str] = field(default_factory=Counter)
     reached: Counter[str] = field(default_factory=Counter)
     failures: dict[str, Failure] = field(default_factory=dict)  # by clause, and by case
@@ -78,8 +78,8 @@ class Checker:
         if run.schedule.alone:
             self._alone[id(run.sequence)] = run
         for index, result in enumerate(run.results):
-            expected = coverage.expected_of(run, result, self.setup.ctx)
-            result.cases = coverage.reached(run, index, expected, self.setup.ctx)
+            expected = coverage.expected_of(run, result, self.config.ctx)
+            result.cases = coverage.reached(run, index, expected, self.config.ctx)
             self.reached.update(result.cases)
             if fault := _against_plain(run, result, expected):
                 fault += _history(run, index)
@@ -117,7 +117,7 @@ class Checker:
             else:
                 count = self.compared[name]
                 found.append(Clause.judged(name, count, f"{count} {what}", self.failures.get(name)))
-        for name, its_cases in coverage.by_clause(self.setup).items():
+        for name, its_cases in coverage.by_clause(self.config).items():
             if its_cases:
                 found.append(self._case_clause(name, its_cases))
             elif name == "slots_share_passes":
@@ -130,7 +130,7 @@ class Checker:
 
     def clauses_so_far(self) -> list[Clause]:
         """After only some of the schedules: the clauses that they bear on, whether or not every case was reached."""
-        answers_for = {name: [name] for name in (PLAIN_RUN, ALONE, CACHE, PROPOSALS)} | coverage.by_clause(self.setup)
+        answers_for = {name: [name] for name in (PLAIN_RUN, ALONE, CACHE, PROPOSALS)} | coverage.by_clause(self.config)
         found = []
         for name, cases in answers_for.items():
             if count := sum(self.compared[case] for case in cases):

@@ -34,9 +34,9 @@ def _forced(rows: int) -> str:
     return f"scripted keep of {rows}"
 
 
-def by_clause(setup: EngineConfig) -> dict[str, list[str]]:
-    """A clause whose list is empty cannot apply to this setup."""
-    drafts, keeps = setup.depth > 0, range(1, setup.depth + 2)
+def by_clause(config: EngineConfig) -> dict[str, list[str]]:
+    """A clause whose list is empty cannot apply to this config."""
+    drafts, keeps = config.depth > 0, range(1, config.depth + 2)
     rollbacks = [*map(_forced, keeps), AFTER_REJECTION, PLAIN_AFTER_REJECTION, AFTER_PLAIN]
     mixes = [schedules.ABSENT, schedules.WITHOUT_FIRST, schedules.MOVED] + [
         schedules.SHARED,
@@ -45,13 +45,13 @@ def by_clause(setup: EngineConfig) -> dict[str, list[str]]:
     return {
         "plain_pass_follows_multirow_keep": [NATURAL_KEEP, *map(_plain_after, keeps[1:])] * drafts,
         "every_keep_count_rolls_back": rollbacks * drafts,
-        DEPTH_CHANGES: [SHALLOWER, DEEPER] * (setup.depth > 1),
+        DEPTH_CHANGES: [SHALLOWER, DEEPER] * (config.depth > 1),
         "end_of_text_ends_the_text": [STOP_INSIDE if drafts else STOP],
         "token_limit_ends_the_text": [LIMIT_INSIDE if drafts else LIMIT],
         "context_fills_to_its_edge": [EDGE] + [DRAFTED_EDGE] * drafts,
         "very_short_prompt_runs": [SHORT],
         "reused_slot_forgets_its_past": [REUSED],
-        "slots_share_passes": mixes * (setup.slots > 1),
+        "slots_share_passes": mixes * (config.slots > 1),
     }
 
 

@@ -36,7 +36,7 @@ def run(request: Request) -> GateResult:
 def _gate_one_model(request: Request) -> GateResult:
     draft_off = choose_depth(request.model, request.depth)[1]
     with composing(request) as composer:
-        setup = composer.decoder.engine.setup
+        config = composer.decoder.engine.config
         request.progress("schedule: plain runs and reference draft runs")
         try:
             schedules = _schedules(composer, random.Random(request.seed), request.device.is_gpu)
@@ -45,9 +45,9 @@ def _gate_one_model(request: Request) -> GateResult:
             return GateResult("schedule", [Clause.judged(PLAIN_RUN, 1, "nothing to compare with", failure)])
         request.progress(f"schedule: playing {len(schedules)} schedules")
         checker, drawings = play_and_check(composer.decoder, schedules)
-    reached = {case: checker.reached[case] for group in coverage.by_clause(setup).values() for case in group}
-    notices = [f"ran as {describe(setup)}; the gate sets the context itself, since it must reach the edge"]
-    if setup.depth and not checker.reached[coverage.NATURAL_KEEP] and not checker.failures:
+    reached = {case: checker.reached[case] for group in coverage.by_clause(config).values() for case in group}
+    notices = [f"ran as {describe(config)}; the gate sets the context itself, since it must reach the edge"]
+    if config.depth and not checker.reached[coverage.NATURAL_KEEP] and not checker.failures:
         notices.append(f"the draft had nothing accepted in {composer.search} passes: every multi-row keep was scripted")
     return GateResult("schedule", checker.clauses(draft_off), notices, {"schedule": drawings, "cases": reached})
 
@@ -60,13 +60,13 @@ def composing(request: Request) -> Iterator[Composer]:
     search = 8 if on_gpu else 3
     longest = 12 + search + (depth + 1) * (depth + 6) // 2
     ctx = max(tile_edges(request.model.spec).positions[-1 if on_gpu else 0] + 2, longest)
-    setup = EngineConfig(ctx=ctx, slots=request.parallel or (3 if on_gpu else 2), depth=depth)
-    with load(request, setup) as decoder:
+    config = EngineConfig(ctx=ctx, slots=request.parallel or (3 if on_gpu else 2), depth=depth)
+    with load(request, config) as decoder:
         yield Composer(decoder, corpus(request.model, ctx), search)
 
 
 def _schedules(composer: Composer, rng: random.Random, on_gpu: bool) -> list[Schedule]:
-    slots = composer.decoder.engine.setup.slots
+    slots = composer.decoder.engine.config.slots
     required = [composer.required(name) for name in REQUIRED]
     others = composer.further() if on_gpu else []
     drawn = max(4 if on_gpu else 0, slots - len(required) - len(others))
@@ -82,7 +82,7 @@ def _schedules(composer: Composer, rng: random.Random, on_gpu: bool) -> list[Sch
 
 def play_and_check(decoder: InstrumentedDecoder, schedules: Iterable[Schedule]) -> tuple[Checker, list[dict[str, Any]]]:
     """Play and check each schedule. Also give them as the report draws them, the mixed ones first."""
-    checker = Checker(decoder.engine.setup)
+    checker = Checker(decoder.engine.config)
     drawings: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
     for schedule in schedules:
         runs = play(decoder, schedule)

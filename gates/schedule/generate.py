@@ -31,7 +31,7 @@ class Composer:
 
     @property
     def depth(self) -> int:
-        return self.decoder.engine.setup.depth
+        return self.decoder.engine.config.depth
 
     def sequence(
         self,
@@ -55,7 +55,7 @@ class Composer:
 
     def required(self, name: str) -> ScriptedSequence:
         """The `REQUIRED` three hold a plain pass after every keep, two depths, both endings and both edges."""
-        depth, ctx, text = self.depth, self.decoder.engine.setup.ctx, self.corpus
+        depth, ctx, text = self.depth, self.decoder.engine.config.ctx, self.corpus
         if name == TOKEN_LIMIT:
             whole = [keeping(depth + 1), PLAIN_PASS, keeping(1), *[keeping(2, depth=1)] * (depth > 1)]
             return self.sequence(name, text[:6], GREEDY, whole, "limit", search=True)
@@ -66,7 +66,7 @@ class Composer:
 
     def further(self) -> list[ScriptedSequence]:
         """For a GPU: each keep count before each other, across attention's tiles; every depth; a keep at the edge."""
-        depth, ctx = self.depth, self.decoder.engine.setup.ctx
+        depth, ctx = self.depth, self.decoder.engine.config.ctx
         keeps = range(1, depth + 2)
         pairs = [[action for second in keeps for action in (keeping(first), keeping(second))] for first in keeps]
         shallow = [keeping(keep, less) for less in range(1, depth) for keep in (1, less + 1)]
@@ -86,7 +86,7 @@ class Composer:
 
     def drawn(self, name: str, rng: random.Random, most_actions: int) -> ScriptedSequence:
         """Any prompt, settings and actions; it may end early, at any token."""
-        length = rng.randint(1, min(len(self.corpus), self.decoder.engine.setup.ctx, 300))
+        length = rng.randint(1, min(len(self.corpus), self.decoder.engine.config.ctx, 300))
         prompt = self.corpus[rng.randint(0, len(self.corpus) - length) :][:length]
         sampling = replace(rng.choice((GREEDY, MODEL_CARD, EVERY_PENALTY)), seed=rng.getrandbits(32))
         choices = [PLAIN_PASS, PLAIN_PASS, NATURAL, NATURAL, *map(keeping, range(1, self.depth + 2))]

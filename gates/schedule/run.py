@@ -75,11 +75,11 @@ def play(decoder: InstrumentedDecoder, schedule: Schedule) -> list[SequenceRun]:
 
 
 def _planned(decoder: InstrumentedDecoder, slot: int, step: int, action: Action) -> SlotResult:
-    setup, text = decoder.engine.setup, decoder.generations[slot]
+    config, text = decoder.engine.config, decoder.generations[slot]
     result = SlotResult(slot, step, action, len(text.tokens))
-    depth = action.depth or setup.depth
+    depth = action.depth or config.depth
     if action.kind is DRAFTED and not decoder.can_draft(slot, depth):
-        result.action, result.refused = PLAIN_PASS, text.position + depth < setup.ctx
+        result.action, result.refused = PLAIN_PASS, text.position + depth < config.ctx
     return result
 
 
@@ -99,7 +99,7 @@ def _pass(
 ) -> None:
     kinds = {result.slot: result.action.kind for result in results if result.action}
     shallower = (result.action.depth for result in results if result.action and result.action.depth)
-    cases, depth = mixing.cases(kinds), next(shallower, decoder.engine.setup.depth)
+    cases, depth = mixing.cases(kinds), next(shallower, decoder.engine.config.depth)
     for result in results:
         result.cases |= cases[result.slot]
         if kinds[result.slot] is DRAFTED:

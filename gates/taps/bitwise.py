@@ -1,12 +1,13 @@
 """Claims that hold bit for bit: a row's results do not depend on how it was run."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from tapgate.gates.bits import differing_bits
+from tapgate.gates.bits import bits_of, differing_bits
 from tapgate.gates.taps.scenarios import StepWriter, tile_crossing_rows
 from tapgate.gates.verdict import Clause, Failure
 from tapgate.model.engine.engine import Engine
@@ -25,9 +26,9 @@ class BitwiseHarness:
     def __init__(self, engine: Engine, seed: int = 0) -> None:
         self.engine, self.tapper = engine, Tapper(engine)
         self.writer = StepWriter(engine.spec, seed)
-        self.slots = range(max(engine.setup.slots - 2, 0), engine.setup.slots)[::-1]
+        self.slots = range(max(engine.config.slots - 2, 0), engine.config.slots)[::-1]
         self.lengths = {slot: PROMPT_ROWS + slot % 2 for slot in self.slots}
-        wide = engine.setup.depth + 1  # the interpreter pays for each row, so there two slots share that many
+        wide = engine.config.depth + 1  # the interpreter pays for each row, so there two slots share that many
         counts = (wide if engine.device.is_gpu or len(self.slots) == 1 else max(wide - 2, 2), 2)
         self.tokens = {slot: self.writer.tokens(count) for slot, count in zip(self.slots, counts, strict=False)}
         self.slot = self.slots[0]
@@ -63,7 +64,7 @@ class BitwiseHarness:
         for layer in caches.keys:
             for kind, cache in (("keys", caches.keys), ("values", caches.values)):
                 held[f"cached_{kind}-{layer}"] = cache[layer][slot, :, start:end].transpose(0, 1)
-        return {name: tensor.to("cpu", copy=True) for name, tensor in held.items()}
+        return {name: tensor.contiguous().to("cpu", copy=True) for name, tensor in held.items()}
 
     def memory_after_run(self, slot: int) -> Taps:
         return self.memory(slot, self.lengths[slot], self.lengths[slot] + len(self.tokens[slot]))
@@ -95,7 +96,7 @@ def tapped_equals_untapped(harness: BitwiseHarness) -> Clause:
 def graph_equals_eager(harness: BitwiseHarness) -> Clause:
     """Each graph is captured in one slot, and replayed in the other too."""
     if not harness.engine.device.is_gpu:
-        return Clause.not_run("graph_equals_eager", "CUDA graphs need a GPU", needs_card=True)
+        return Clause.not_run("graph_equals_eager", "CUDA graphs need a GPU", needs_gpu=True)
     rows = min(map(len, harness.tokens.values()))
     runs = [(slot, tapped, rows) for tapped in (True, False) for slot in harness.slots] + [(harness.slot, False, None)]
     pairs = ((harness.run(slot, "decode", *how), harness.run(slot, "graph", *how)) for slot, *how in runs)
@@ -141,8 +142,8 @@ def kv_fill_equals_the_full_draft_forward(harness: BitwiseHarness) -> Clause:
 def prefill_equals_its_tapped_chunks(harness: BitwiseHarness) -> Clause:
     """Ties the prompt loop that `generate` uses to tapped chunks no longer than those that the oracle judges."""
     engine, tapper, slot = harness.engine, harness.tapper, harness.slot
-    chunk = engine.setup.prefill_rows
-    tokens = harness.writer.tokens(min(chunk + PROMPT_ROWS, engine.setup.ctx))
+    chunk = engine.config.prefill_rows
+    tokens = harness.writer.tokens(min(chunk + PROMPT_ROWS, engine.config.ctx))
     engine.reset(slot)
     edges = tile_edges(engine.spec)
     judged = min(chunk, tile_crossing_rows(edges))
@@ -173,7 +174,7 @@ def few_programs_equal_many(harness: BitwiseHarness) -> Clause:
 def cache_is_used_to_its_last_cell(harness: BitwiseHarness) -> Clause:
     """Among thousands of cells, no band can tell that one is lost. So every other cell is given a value of zero."""
     name, engine, slot = "cache_is_used_to_its_last_cell", harness.engine, harness.slot
-    caches, last, token = engine.caches, engine.setup.ctx - 1, harness.writer.tokens(1)
+    caches, last, token = engine.caches, engine.config.ctx - 1, harness.writer.tokens(1)
     layer = min(caches.keys, default=engine.spec.layers)
     if layer == engine.spec.layers:
         return Clause.not_run(name, "the trunk has no attention layer")
@@ -231,11 +232,11 @@ def _difference(tap: str, expected: Tensor, found: Tensor | None, how: str) -> F
     name = tap.partition(" ")[0]
     if found is None or found.shape != expected.shape:
         return Failure(f"{tap} is missing or has another shape {how}", name)
-    if not bool(expected.isfinite().all()):
+    if not all(map(math.isfinite, expected.aminmax())):  # one read, with no mask: these are millions of values
         return Failure(f"{tap} is not finite", name)
-    differs = differing_bits(expected, found)
-    if not bool(differs.any()):
+    if bits_of(expected).equal(bits_of(found)):
         return None
+    differs = differing_bits(expected, found)
     row = None if stem_of(name) in (*INCOMING, *OUTGOING) else int(differs.nonzero()[0, 0])
     error = float((expected.double() - found.double()).abs().max())
     where = tap if row is None else f"{tap} row {row}"

@@ -59,7 +59,7 @@ class _Replay:
         step, tapper, spec = self.steps[index], self.tapper, self.engine.spec
         drafted = index + 1 < len(self.steps) and is_draft_forward(self.steps[index + 1], step)
         path: KernelPath = "prefill" if step.prefill else self.decode
-        size = self.engine.setup.prefill_rows if path == "prefill" else step.rows
+        size = self.engine.config.prefill_rows if path == "prefill" else step.rows
         if step.start == 0:
             self.engine.reset(step.slot)
         self._load_states(index)

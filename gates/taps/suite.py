@@ -67,7 +67,7 @@ def load(request: Request, planned: Iterable[Scenario], notices: list[str] | Non
     spec = request.model.spec
     steps = [step for scenario in planned for step in scenario.steps]
     chunk = EngineConfig.chunk if request.device.is_gpu else scenarios.tile_crossing_rows(tile_edges(spec))
-    setup = EngineConfig(
+    config = EngineConfig(
         ctx=max(scenarios.end_of(steps), chunk + bitwise.PROMPT_ROWS),
         slots=max(_slots(request), 1 + max(step.slot for step in steps)),
         depth=max(scenarios.depth_of(steps), request.depth or 0),
@@ -75,11 +75,11 @@ def load(request: Request, planned: Iterable[Scenario], notices: list[str] | Non
         draft=spec.has_draft,
     )
     reserve = _graph_tap_bytes(spec) if request.device.is_gpu else 0
-    placed = place(request.model, setup, MemoryBudget.of(request), request.device, reserve)
+    placed = place(request.model, config, MemoryBudget.of(request), request.device, reserve)
     if placed.notice and notices is not None:
         notices.append(placed.notice)
     request.progress("taps: loading the model")
-    return Engine(request.model, placed.setup, request.device)
+    return Engine(request.model, placed.config, request.device)
 
 
 def job_for(spec: Spec, scenario: Scenario, taps: TapSource) -> Run | VersusReference:

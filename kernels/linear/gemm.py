@@ -1,6 +1,7 @@
 """GEMM for prefill: float16 tensor-core operands and float32 sums. Weights are decoded in registers."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -10,9 +11,16 @@ from torch import Tensor
 from tapgate.kernels.formats.fields import Weights
 from tapgate.kernels.formats.packed import Packed
 from tapgate.kernels.linear.operand import STEP_COLUMNS, Operand
-from tapgate.kernels.moe.routing import Groups
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, inline, launch, pow2
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The (row, rank) pairs of a prefill chunk, numbered `row * used + rank` and sorted by expert."""
+
+    pairs: Tensor  # int32 [rows * used]
+    sizes: Tensor  # int32 [experts]
 
 
 class Tile(NamedTuple):
@@ -49,6 +57,41 @@ def _as_tile(decoded: Weights, BLOCK: tl.constexpr, STEP: tl.constexpr) -> tl.te
     return tl.reshape(tl.permute(cells, (1, 0, 2, 4, 3, 5)), (BLOCK, 32 * STEP))
 
 
+@inline
+def _multiply_tile(
+    memory: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    DECODE: tl.constexpr,
+    ROW_WORDS: tl.constexpr,
+    UNITS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """This program's block of outputs, for `ROWS` rows or pairs from `first`. Those from `end` on are left out."""
+    words, table, values, scales, out, out_stride, pairs = memory
+    block = tl.program_id(0)
+    place = first + tl.arange(0, ROWS)
+    row = tl.minimum(place, end - 1)
+    if pairs is not None:
+        row = tl.load(pairs + row)
+    source = row // PAIRS_PER_INPUT
+    inputs = values + (place if pairs is None else source)[:, None] * (32 * UNITS) + tl.arange(0, 32 * STEP)
+    packed = words + tl.minimum(block * BLOCK + _cell_outputs(BLOCK, STEP), OUTPUTS - 1) * ROW_WORDS
+    unit = tl.arange(0, BLOCK * STEP) % STEP
+    live, scale = place < end, tl.load(scales + source)
+    total = tl.zeros((BLOCK, ROWS), tl.float32)
+    for start in range(0, UNITS, STEP):
+        weights = _as_tile(DECODE(packed[None, :, None], table, start + unit[None, :, None], UNITS), BLOCK, STEP)
+        total = tl.dot(weights, tl.trans(tl.load(inputs + start * 32, mask=live[:, None], other=0.0)), total)
+    output = block * BLOCK + tl.arange(0, BLOCK)[:, None]
+    inside = live[None, :] & (output < OUTPUTS)
+    tl.store(out + row[None, :].to(tl.int64) * out_stride + output, total * scale[None, :], mask=inside)
+
+
 @triton.jit(do_not_specialize=["count"])
 def matmul_kernel(
     words: tl.tensor,
@@ -74,7 +117,7 @@ def matmul_kernel(
     STEP: tl.constexpr,
 ) -> None:
     """With `pairs`, a tile holds rows of one expert; the grid is sized for the most tiles that there can be."""
-    block, tile = tl.program_id(0), tl.program_id(1)
+    tile = tl.program_id(1)
     if pairs is None:
         first, end = tile * ROWS, count
     else:
@@ -89,22 +132,8 @@ def matmul_kernel(
             mine = tl.load(entry_of + tl.minimum(mine, EXPERTS - 1))
         words += mine.to(tl.int64) * EXPERT_WORDS
     if first < end:
-        place = first + tl.arange(0, ROWS)
-        row = tl.minimum(place, end - 1)
-        if pairs is not None:
-            row = tl.load(pairs + row)
-        source = row // PAIRS_PER_INPUT
-        inputs = values + (place if pairs is None else source)[:, None] * (32 * UNITS) + tl.arange(0, 32 * STEP)
-        packed = words + tl.minimum(block * BLOCK + _cell_outputs(BLOCK, STEP), OUTPUTS - 1) * ROW_WORDS
-        unit = tl.arange(0, BLOCK * STEP) % STEP
-        live, scale = place < end, tl.load(scales + source)
-        total = tl.zeros((BLOCK, ROWS), tl.float32)
-        for start in range(0, UNITS, STEP):
-            weights = _as_tile(DECODE(packed[None, :, None], table, start + unit[None, :, None], UNITS), BLOCK, STEP)
-            total = tl.dot(weights, tl.trans(tl.load(inputs + start * 32, mask=live[:, None], other=0.0)), total)
-        output = block * BLOCK + tl.arange(0, BLOCK)[:, None]
-        inside = live[None, :] & (output < OUTPUTS)
-        tl.store(out + row[None, :].to(tl.int64) * out_stride + output, total * scale[None, :], mask=inside)
+        memory = (words, table, values, scales, out, out_stride, pairs)
+        _multiply_tile(memory, first, end, DECODE, ROW_WORDS, UNITS, OUTPUTS, PAIRS_PER_INPUT, ROWS, BLOCK, STEP)
 
 
 def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None) -> None:

@@ -10,7 +10,6 @@ pairs from four threads in turn, so each thread can feed it from the one unit th
 
 from dataclasses import dataclass
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -23,10 +22,6 @@ STEP_COLUMNS = tl.constexpr(512 if INTERPRETED else 128)  # the most that a step
 class Operand:
     values: Tensor  # [rows, columns]
     scales: Tensor  # [rows]; used with float16 alone
-
-    @property
-    def is_half(self) -> bool:
-        return self.values.dtype == torch.float16
 
 
 @inline

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Activations:
+class FfnBuffers:
     """What one FFN computes. For routed experts, a row of these is a (row, rank) pair."""
 
     gate: Tensor  # [rows, width], maybe strided

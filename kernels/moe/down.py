@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tapgate.kernels.formats.packed import Packed
 from tapgate.kernels.linear.gemv_inner import compile_options, unit_inputs, unit_products
-from tapgate.kernels.moe.buffers import Activations
+from tapgate.kernels.moe.buffers import FfnBuffers
 from tapgate.kernels.moe.routing import Routing
 from tapgate.kernels.pointwise.deferred_norm import Normed, publish
 from tapgate.kernels.runtime.launch import cdiv, launch, pow2
@@ -116,8 +116,8 @@ def experts_down(
     down: Packed,
     shared_down: Packed,
     r: Routing,
-    routed: Activations,
-    shared: Activations,
+    routed: FfnBuffers,
+    shared: FfnBuffers,
     routed_sum: Tensor,
     out: Tensor,
     residual: Tensor,

@@ -6,7 +6,7 @@ import triton.language as tl
 from tapgate.kernels.formats.packed import Packed
 from tapgate.kernels.linear.gemv_inner import add_down, compile_options, hold, row_products, span_for
 from tapgate.kernels.linear.operand import plane_order
-from tapgate.kernels.moe.buffers import Activations
+from tapgate.kernels.moe.buffers import FfnBuffers
 from tapgate.kernels.moe.routing import Routing, ranked, route_rows
 from tapgate.kernels.pointwise.deferred_norm import Normed, load_squares, norm_factors
 from tapgate.kernels.pointwise.math import silu
@@ -125,7 +125,7 @@ def experts_up_kernel(
 
 
 def experts_up(
-    gate: Packed, up: Packed, down: Packed, x: Normed, r: Routing, routed: Activations, shared: Activations
+    gate: Packed, up: Packed, down: Packed, x: Normed, r: Routing, routed: FfnBuffers, shared: FfnBuffers
 ) -> None:
     """From the router's logits and the shared expert's gate and up, which share a stride, to every SwiGLU."""
     count, inner, span = len(r.logits), down.columns, span_for(gate.units)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tapgate.kernels.linear.gemm import Groups
 from tapgate.kernels.pointwise.math import sigmoid
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import cdiv, inline, launch, pow2
@@ -121,14 +122,6 @@ def route(r: Routing) -> None:
         r.shared_weight, count, EXPERTS=r.experts, EXPERT_SPAN=pow2(r.experts), USED=r.used, USED_SPAN=pow2(r.used),
         ROWS=tiles.ROWWISE_ROWS, num_warps=1,
     )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Groups:
-    """The (row, rank) pairs of a prefill chunk, numbered `row * used + rank` and sorted by expert."""
-
-    pairs: Tensor  # int32 [rows * used]
-    sizes: Tensor  # int32 [experts]
 
 
 @triton.jit(do_not_specialize=["count"])

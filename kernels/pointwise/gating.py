@@ -1,4 +1,4 @@
-"""SwiGLU and the mixers' output gates. Each leaves its result as the next matmul's operand, and in `out` if `tapped`."""
+"""SwiGLU and the mixers' output gates. Each writes the next matmul's operand, and also `out` if `tapped`."""
 
 import triton
 import triton.language as tl
@@ -67,7 +67,9 @@ def gated_norm_kernel(
     emit(values, scales, row, column, gated, COLUMNS)
 
 
-def gated_norm(x: Tensor, gain: Tensor, eps: float, z: Tensor, out: Tensor, operand: Operand, tapped: bool = True) -> None:
+def gated_norm(
+    x: Tensor, gain: Tensor, eps: float, z: Tensor, out: Tensor, operand: Operand, tapped: bool = True
+) -> None:
     """out = rms_norm of each head of x, times silu(z)."""
     args = (x, gain, eps, z, z.stride(0), out, operand.values, operand.scales, int(tapped))
     launch_over_rows(gated_norm_kernel, out, *args, DIM=len(gain), passes=3)

@@ -40,10 +40,10 @@ class Engine:
     graph. Their results are views of fixed buffers, which the next such call overwrites.
     """
 
-    def __init__(self, model: ModelFile, setup: EngineConfig, device: Device) -> None:
+    def __init__(self, model: ModelFile, config: EngineConfig, device: Device) -> None:
         patch_interpreter()
-        self.model, self.spec, self.setup, self.device = model, model.spec, setup, device
-        self.plan = plan = make_plan(model, setup)
+        self.model, self.spec, self.config, self.device = model, model.spec, config, device
+        self.plan = plan = make_plan(model, config)
         self._arenas = [
             Arena([buffer for buffer in plan.loaded if not buffer.host], device.name),
             Arena([buffer for buffer in plan.loaded if buffer.host], "cpu", device.name if device.is_gpu else None),
@@ -51,8 +51,8 @@ class Engine:
         self.buffers = self._arenas[0].tensors | self._arenas[1].tensors
         loader = Loader(model, self.buffers, device, spare=sum(buffer.nbytes for buffer in plan.working))
         self.ends = make_ends(loader.part(outer_part(model)))
-        parts = [loader.part(block_part(model, index)) for index in range(self.spec.layers + setup.with_draft)]
-        draft_tensors = loader.part(draft_part(model)) if setup.with_draft else None
+        parts = [loader.part(block_part(model, index)) for index in range(self.spec.layers + config.with_draft)]
+        draft_tensors = loader.part(draft_part(model)) if config.with_draft else None
         cycles = self.buffers["rope.inv_freq_cycles"]
         cycles.copy_(torch.tensor(rope.inv_freq_cycles(self.spec), dtype=torch.float64))
         if device.is_gpu:
@@ -87,14 +87,14 @@ class Engine:
     def check_tokens(self, slot: int, tokens: Sequence[int]) -> None:
         """Refuse tokens that cannot follow what a slot holds."""
         check_prompt(tokens, self.spec.vocab)
-        if (end := int(self.caches.lengths[slot]) + len(tokens)) > self.setup.ctx:
-            raise BadInput(f"{end} tokens do not fit in a context of {self.setup.ctx}")
+        if (end := int(self.caches.lengths[slot]) + len(tokens)) > self.config.ctx:
+            raise BadInput(f"{end} tokens do not fit in a context of {self.config.ctx}")
 
     def prefill(self, slot: int, tokens: Sequence[int]) -> Tensor:
         """Run and commit tokens, a chunk at a time, in the trunk and the draft. Returns the last row's logits."""
         self.check_tokens(slot, tokens)
-        for start in range(0, len(tokens), self.setup.prefill_rows):
-            chunk = tokens[start : start + self.setup.prefill_rows]
+        for start in range(0, len(tokens), self.config.prefill_rows):
+            chunk = tokens[start : start + self.config.prefill_rows]
             self.rows.arrange([(slot, len(chunk))])
             self.rows.write(chunk)
             logits = self.forward(prefill=True)
@@ -138,9 +138,9 @@ class Engine:
 
     def _pass(self, rows: BatchBuffers, prefill: bool, probe: Probe) -> Pass:
         counts = [count for _, count in rows.layout]
-        if prefill and (len(counts) != 1 or counts[0] > self.setup.prefill_rows):
-            raise ValueError(f"a prefill pass takes one slot and up to {self.setup.prefill_rows} rows, not {counts}")
-        if not prefill and max(counts) > self.setup.depth + 1:
-            raise ValueError(f"a decode pass takes up to {self.setup.depth + 1} rows of a slot, not {max(counts)}")
+        if prefill and (len(counts) != 1 or counts[0] > self.config.prefill_rows):
+            raise ValueError(f"a prefill pass takes one slot and up to {self.config.prefill_rows} rows, not {counts}")
+        if not prefill and max(counts) > self.config.depth + 1:
+            raise ValueError(f"a decode pass takes up to {self.config.depth + 1} rows of a slot, not {max(counts)}")
         kind = PrefillPass if prefill else DecodePass
         return kind(self.spec, Scratch(self.spec, self.buffers, rows.count), rows.batch, probe)

@@ -9,11 +9,10 @@ from tapgate.kernels.deltanet.common import DeltaLayer
 from tapgate.kernels.deltanet.prefill import delta_prefill
 from tapgate.kernels.formats.packed import Packed
 from tapgate.kernels.linear import gemv
-from tapgate.kernels.linear.gemm import matmul
+from tapgate.kernels.linear.gemm import Groups, matmul
 from tapgate.kernels.linear.operand import Operand
 from tapgate.kernels.moe import routing
 from tapgate.kernels.moe.mix import mix_experts
-from tapgate.kernels.moe.routing import Groups
 from tapgate.kernels.pointwise import deferred_norm, gating, norms
 from tapgate.kernels.pointwise.deferred_norm import Normed
 from tapgate.model.engine.forward import Norm, Pass

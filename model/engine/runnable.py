@@ -19,14 +19,14 @@ def require_runnable(model: ModelFile, engine: str = "tapgate's engine") -> None
     model.require_gguf(engine)
 
 
-def check_config(model: ModelFile, setup: EngineConfig) -> None:
+def check_config(model: ModelFile, config: EngineConfig) -> None:
     require_runnable(model)
-    for name, value in (("context", setup.ctx), ("number of slots", setup.slots), ("prefill chunk", setup.chunk)):
+    for name, value in (("context", config.ctx), ("number of slots", config.slots), ("prefill chunk", config.chunk)):
         if value < 1:
             raise BadInput(f"the {name} must be at least 1, not {value}")
-    if not 0 <= setup.depth <= MAX_DEPTH:
-        raise BadInput(f"the draft depth must be from 0 to {MAX_DEPTH}, not {setup.depth}")
-    if setup.with_draft and not model.spec.has_draft:
+    if not 0 <= config.depth <= MAX_DEPTH:
+        raise BadInput(f"the draft depth must be from 0 to {MAX_DEPTH}, not {config.depth}")
+    if config.with_draft and not model.spec.has_draft:
         raise BadInput(f"this file cannot draft: {model.no_draft_reason}")
     for name, dim in (("attention", model.spec.head_dim), ("delta", model.spec.delta_dim)):
         if dim < 16 or dim & (dim - 1):

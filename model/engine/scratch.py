@@ -8,7 +8,7 @@ from torch import Tensor
 from tapgate.kernels.attention.rope_and_cache import AttentionRows
 from tapgate.kernels.deltanet.chunked import SolvedTiles
 from tapgate.kernels.deltanet.common import DeltaRows
-from tapgate.kernels.moe.buffers import Activations
+from tapgate.kernels.moe.buffers import FfnBuffers
 from tapgate.kernels.moe.routing import Routing
 from tapgate.model.memory.scratch_plan import solved_shapes
 from tapgate.model.spec import Spec
@@ -50,11 +50,11 @@ class Scratch:
         width = spec.ffn_width
         down = rows("shared_down") if spec.experts else self.ffn_out
         gate, up = self.ffn_in[:, :width], self.ffn_in[:, width : 2 * width]
-        self.ffn = Activations(gate, up, rows("swiglu"), buffers["shared_operand"], down)
+        self.ffn = FfnBuffers(gate, up, rows("swiglu"), buffers["shared_operand"], down)
         if spec.experts:
             logits, pairs = self.ffn_in[:, 2 * width : 2 * width + spec.experts + 1], count * spec.experts_used
             choice = (rows("probs"), rows("chosen"), rows("weights"), rows("shared_weight"))
             self.routing = Routing(logits, *choice, spec.expert_scale)
             gate, up, swiglu = (rows(f"expert_{name}").view(pairs, -1) for name in ("gate", "up", "swiglu"))
-            self.routed = Activations(gate, up, swiglu, buffers["operand"], rows("expert_down").view(pairs, -1))
+            self.routed = FfnBuffers(gate, up, swiglu, buffers["operand"], rows("expert_down").view(pairs, -1))
             self.routed_sum = rows("routed_sum")

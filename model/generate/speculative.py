@@ -75,7 +75,7 @@ class Decoder:
         self.ends, self.stops, self.scripts, self.keeps, self._opening = (
             engine.buffers[f"decoder.{name}"] for name in ("ends", "stops", "script", "keep", "opening")
         )
-        self._mailbox = _Mailbox(engine.setup.slots, engine.setup.depth, self.keeps.device)
+        self._mailbox = _Mailbox(engine.config.slots, engine.config.depth, self.keeps.device)
 
     def start(
         self,
@@ -86,16 +86,16 @@ class Decoder:
         stop: Collection[int] = (),
     ) -> Generation:
         """Begin a text in `slot`, whatever it held: run the prompt and draw the first of at most `limit` tokens."""
-        setup, tables = self.engine.setup, self.sampler.tables
-        check_prompt(prompt, tables.counts.shape[1], setup.ctx)
-        if not 0 <= slot < setup.slots:
-            raise BadInput(f"there is no slot {slot}: the engine has {setup.slots}")
+        config, tables = self.engine.config, self.sampler.tables
+        check_prompt(prompt, tables.counts.shape[1], config.ctx)
+        if not 0 <= slot < config.slots:
+            raise BadInput(f"there is no slot {slot}: the engine has {config.slots}")
         if limit is not None and limit < 1:
             raise BadInput(f"the token limit must be 1 or more, not {limit}")
         if len(stop) > MAX_STOPS:
             raise BadInput(f"at most {MAX_STOPS} tokens can end a text, not {len(stop)}")
         text = Generation(
-            list(prompt), sampling, limit, frozenset(stop), setup.ctx, [0] * setup.depth, [0] * setup.depth
+            list(prompt), sampling, limit, frozenset(stop), config.ctx, [0] * config.depth, [0] * config.depth
         )
         self.generations.pop(slot, None)
 
@@ -126,7 +126,7 @@ class Decoder:
 
     def can_draft(self, slot: int, depth: int) -> bool:
         """Whether a drafted pass fits in the slot's context. Nothing else turns the draft off."""
-        return depth > 0 and self.generations[slot].position + depth < self.engine.setup.ctx
+        return depth > 0 and self.generations[slot].position + depth < self.engine.config.ctx
 
     def kind_for(self, slot: int, depth: int) -> Kind:
         return DRAFTED if self.can_draft(slot, depth) else PLAIN
@@ -218,7 +218,7 @@ class Decoder:
         self.commit(shape)
 
     def _depth(self, depth: int | None) -> int:
-        most = self.engine.setup.depth if self.engine.draft else 0
+        most = self.engine.config.depth if self.engine.draft else 0
         if depth is not None and not 0 <= depth <= most:
             raise BadInput(f"the engine was loaded for depths up to {most}, not {depth}")
         return most if depth is None else depth

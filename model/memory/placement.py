@@ -51,21 +51,21 @@ class MemoryBudget:
 
 @dataclass(frozen=True)
 class Placement:
-    """A setup that fits, and its plan."""
+    """A config that fits, and its plan."""
 
-    setup: EngineConfig
+    config: EngineConfig
     plan: Plan
     notice: str | None  # what was done to make it fit
 
 
-def place(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, device: Device, reserve: int = 0) -> Placement:
-    """Fit `setup` to this machine, keeping `reserve` bytes of the GPU free, or refuse before any allocation."""
+def place(model: ModelFile, config: EngineConfig, budget: MemoryBudget, device: Device, reserve: int = 0) -> Placement:
+    """Fit `config` to this machine, keeping `reserve` bytes of the GPU free, or refuse before any allocation."""
     gpu_budget, free_host = budget.gpu, available.free_host_memory()
     if device.is_gpu:
         free = available.free_gpu_memory(device)
         gpu_budget = free if gpu_budget is None else min(gpu_budget, free)
     host_budget = free_host if budget.host is None else budget.host
-    placed = fit(model, setup, replace(budget, gpu=gpu_budget, host=host_budget), reserve)
+    placed = fit(model, config, replace(budget, gpu=gpu_budget, host=host_budget), reserve)
     if device.unified or not device.is_gpu:
         check_one_pool(placed, free_host, "with unified memory" if device.unified else "on the CPU")
     return placed
@@ -76,30 +76,30 @@ def check_one_pool(placed: Placement, free: int | None, where: str) -> None:
     both = placed.plan.gpu_bytes + placed.plan.host_bytes
     if free is not None and both > free:
         raise BadInput(
-            f"{where} the GPU's share is in host memory too: {describe(placed.setup)} needs "
+            f"{where} the GPU's share is in host memory too: {describe(placed.config)} needs "
             f"{format_size(both)}, and {format_size(free)} is available"
         )
 
 
-def fit(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: int = 0) -> Placement:
+def fit(model: ModelFile, config: EngineConfig, budget: MemoryBudget, reserve: int = 0) -> Placement:
     """Choose the offload and the prefill chunk for the given budget. Context, slots and depth are never changed."""
-    if shortfall := _shortfall(model, setup, budget, reserve):
+    if shortfall := _shortfall(model, config, budget, reserve):
         side, floor, given = shortfall
         at_budget = f" at a GPU budget of {format_size(budget.gpu)}" if side == "host" and budget.gpu else ""
         reserved = f", {format_size(reserve)} of it for the gate's own buffers" if side == "GPU" and reserve else ""
-        remedies = "; ".join(_remedies(model, setup, budget, reserve))
+        remedies = "; ".join(_remedies(model, config, budget, reserve))
         raise UnderFloor(
-            f"the {side} floor for {describe(setup)}{at_budget} is {exact_size(floor)}{reserved}, "
+            f"the {side} floor for {describe(config)}{at_budget} is {exact_size(floor)}{reserved}, "
             f"and the {side} budget is {exact_size(given)}. What would fit: {remedies}",
             side,
             floor,
         )
     left = replace(budget, gpu=None if budget.gpu is None else budget.gpu - reserve)
-    chosen = _choose(model, setup, left)
+    chosen = _choose(model, config, left)
     if budget.expert_cache and chosen.n_cpu_moe:
-        chosen = _with_cache(model, chosen, setup.chunk, left) or chosen
+        chosen = _with_cache(model, chosen, config.chunk, left) or chosen
     plan = make_plan(model, chosen)
-    return Placement(chosen, plan, _notice(setup, chosen, plan, budget.expert_cache))
+    return Placement(chosen, plan, _notice(config, chosen, plan, budget.expert_cache))
 
 
 def gpu_need(plan: Plan) -> int:
@@ -107,86 +107,86 @@ def gpu_need(plan: Plan) -> int:
     return plan.gpu_bytes + GRAPH_BYTES + ROUNDING_BYTES
 
 
-def gpu_floor(model: ModelFile, setup: EngineConfig, n_cpu_moe: int | None = None) -> int:
-    """The least GPU budget in which `setup` runs: the shortest chunk and, unless set by hand, all experts offloaded."""
-    offloads = _offloads(model, setup, n_cpu_moe)
-    return min(_need(model, _chunked(setup, LEAST_CHUNK, n)) for n in {offloads[0], offloads[-1]})
+def gpu_floor(model: ModelFile, config: EngineConfig, n_cpu_moe: int | None = None) -> int:
+    """The least GPU budget for `config`: the shortest chunk and, unless set by hand, all experts offloaded."""
+    offloads = _offloads(model, config, n_cpu_moe)
+    return min(_need(model, _chunked(config, LEAST_CHUNK, n)) for n in {offloads[0], offloads[-1]})
 
 
-def host_floor(model: ModelFile, setup: EngineConfig, gpu_budget: int | None, n_cpu_moe: int | None = None) -> int:
+def host_floor(model: ModelFile, config: EngineConfig, gpu_budget: int | None, n_cpu_moe: int | None = None) -> int:
     """The least host budget at a GPU budget. Under the GPU floor, it is that of the GPU floor."""
-    least = _least_offload(model, setup, LEAST_CHUNK, gpu_budget, n_cpu_moe)
-    most = _chunked(setup, LEAST_CHUNK, _offloads(model, setup, n_cpu_moe)[-1])
+    least = _least_offload(model, config, LEAST_CHUNK, gpu_budget, n_cpu_moe)
+    most = _chunked(config, LEAST_CHUNK, _offloads(model, config, n_cpu_moe)[-1])
     return make_plan(model, least or most).host_bytes
 
 
-def describe(setup: EngineConfig) -> str:
-    """A setup as the flags that ask for it."""
-    return f"-c {setup.ctx} --parallel {setup.slots} --mtp {setup.depth}"
+def describe(config: EngineConfig) -> str:
+    """A config as the flags that ask for it."""
+    return f"-c {config.ctx} --parallel {config.slots} --mtp {config.depth}"
 
 
-def _need(model: ModelFile, setup: EngineConfig) -> int:
-    return gpu_need(make_plan(model, setup))
+def _need(model: ModelFile, config: EngineConfig) -> int:
+    return gpu_need(make_plan(model, config))
 
 
-def _chunked(setup: EngineConfig, chunk: int, n_cpu_moe: int) -> EngineConfig:
-    return replace(setup, chunk=min(setup.chunk, chunk), n_cpu_moe=n_cpu_moe)
+def _chunked(config: EngineConfig, chunk: int, n_cpu_moe: int) -> EngineConfig:
+    return replace(config, chunk=min(config.chunk, chunk), n_cpu_moe=n_cpu_moe)
 
 
-def _offloads(model: ModelFile, setup: EngineConfig, n_cpu_moe: int | None) -> range:
+def _offloads(model: ModelFile, config: EngineConfig, n_cpu_moe: int | None) -> range:
     """The counts of offloaded blocks to choose from. As in llama.cpp, a count past the last block means all."""
-    blocks = expert_blocks(model, setup)
+    blocks = expert_blocks(model, config)
     if n_cpu_moe is None:
-        return range(min(setup.n_cpu_moe, blocks), blocks + 1)
+        return range(min(config.n_cpu_moe, blocks), blocks + 1)
     if n_cpu_moe < 0:
         raise BadInput(f"--n-cpu-moe must be 0 or more, not {n_cpu_moe}")
     return range(min(n_cpu_moe, blocks), min(n_cpu_moe, blocks) + 1)
 
 
 def _least_offload(
-    model: ModelFile, setup: EngineConfig, chunk: int, gpu_budget: int | None, n_cpu_moe: int | None
+    model: ModelFile, config: EngineConfig, chunk: int, gpu_budget: int | None, n_cpu_moe: int | None
 ) -> EngineConfig | None:
     def fits(n: int) -> bool:
-        return gpu_budget is None or _need(model, _chunked(setup, chunk, n)) <= gpu_budget
+        return gpu_budget is None or _need(model, _chunked(config, chunk, n)) <= gpu_budget
 
-    offloads = _offloads(model, setup, n_cpu_moe)
+    offloads = _offloads(model, config, n_cpu_moe)
     index = 0 if fits(offloads[0]) else bisect_left(offloads, True, lo=1, key=fits)
-    return _chunked(setup, chunk, offloads[index]) if index < len(offloads) else None
+    return _chunked(config, chunk, offloads[index]) if index < len(offloads) else None
 
 
-def _choose(model: ModelFile, setup: EngineConfig, budget: MemoryBudget) -> EngineConfig:
+def _choose(model: ModelFile, config: EngineConfig, budget: MemoryBudget) -> EngineConfig:
     """The least offload, a little more if that buys a useful chunk, then the longest chunk in what is left."""
 
     def fits(candidate: EngineConfig) -> bool:
         plan = make_plan(model, candidate)
         return _within(gpu_need(plan), budget.gpu) and _within(plan.host_bytes, budget.host)
 
-    chosen = _least_offload(model, setup, LEAST_CHUNK, budget.gpu, budget.n_cpu_moe)
+    chosen = _least_offload(model, config, LEAST_CHUNK, budget.gpu, budget.n_cpu_moe)
     assert chosen is not None  # the budget is at the floor or above
     if chosen.n_cpu_moe:
-        longer = _least_offload(model, setup, OFFLOAD_CHUNK, budget.gpu, budget.n_cpu_moe)
+        longer = _least_offload(model, config, OFFLOAD_CHUNK, budget.gpu, budget.n_cpu_moe)
         chosen = longer if longer and fits(longer) else chosen
-    return _lengthened(chosen, setup.chunk, fits)
+    return _lengthened(chosen, config.chunk, fits)
 
 
-def _lengthened(setup: EngineConfig, chunk: int, fits: Callable[[EngineConfig], bool]) -> EngineConfig:
+def _lengthened(config: EngineConfig, chunk: int, fits: Callable[[EngineConfig], bool]) -> EngineConfig:
     """With this chunk, or else the greatest power of two that fits; never with a shorter one than it has."""
-    while chunk > setup.chunk and not fits(replace(setup, chunk=chunk)):
+    while chunk > config.chunk and not fits(replace(config, chunk=chunk)):
         chunk = 1 << (chunk - 1).bit_length() - 1
-    return replace(setup, chunk=max(chunk, setup.chunk))
+    return replace(config, chunk=max(chunk, config.chunk))
 
 
-def _with_cache(model: ModelFile, setup: EngineConfig, asked_chunk: int, budget: MemoryBudget) -> EngineConfig | None:
-    """Offload more than `setup` does, and give the GPU's spare memory to a cache. None if no block's experts fit it."""
+def _with_cache(model: ModelFile, config: EngineConfig, asked_chunk: int, budget: MemoryBudget) -> EngineConfig | None:
+    """Offload more than `config`, and give the GPU's spare memory to a cache. None if no block's experts fit it."""
     experts, pinnable = model.spec.experts, budget.host and int(HOST_SHARE * budget.host)
 
     def entries(candidate: EngineConfig) -> int:
         sizes = range(experts, candidate.n_cpu_moe * experts + 1)
         return _largest(sizes, lambda n: _within(_need(model, replace(candidate, cached_experts=n)), budget.gpu)) or 0
 
-    offloads = _offloads(model, setup, budget.n_cpu_moe)[: (OFFLOAD_GROWTH - 1) * setup.n_cpu_moe + 1]
-    offload = _largest(offloads, lambda n: _within(make_plan(model, replace(setup, n_cpu_moe=n)).host_bytes, pinnable))
-    chosen = _chunked(setup, OFFLOAD_CHUNK, offload or setup.n_cpu_moe)
+    offloads = _offloads(model, config, budget.n_cpu_moe)[: (OFFLOAD_GROWTH - 1) * config.n_cpu_moe + 1]
+    offload = _largest(offloads, lambda n: _within(make_plan(model, replace(config, n_cpu_moe=n)).host_bytes, pinnable))
+    chosen = _chunked(config, OFFLOAD_CHUNK, offload or config.n_cpu_moe)
     if not (most := entries(chosen)):
         return None
     chosen = _lengthened(chosen, asked_chunk, lambda longer: entries(longer) >= CACHE_SHARE * most)
@@ -198,38 +198,38 @@ def _within(size: int, limit: int | None) -> bool:
 
 
 def _shortfall(
-    model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: int
+    model: ModelFile, config: EngineConfig, budget: MemoryBudget, reserve: int
 ) -> tuple[str, int, int] | None:
     """The side, floor and budget of the first side that is too small."""
     gpu_budget = budget.gpu
-    if gpu_budget is not None and gpu_budget < (floor := gpu_floor(model, setup, budget.n_cpu_moe) + reserve):
+    if gpu_budget is not None and gpu_budget < (floor := gpu_floor(model, config, budget.n_cpu_moe) + reserve):
         return "GPU", floor, gpu_budget
-    floor = host_floor(model, setup, None if gpu_budget is None else gpu_budget - reserve, budget.n_cpu_moe)
+    floor = host_floor(model, config, None if gpu_budget is None else gpu_budget - reserve, budget.n_cpu_moe)
     if budget.host is not None and budget.host < floor:
         return "host", floor, budget.host
     return None
 
 
-def _remedies(model: ModelFile, setup: EngineConfig, budget: MemoryBudget, reserve: int) -> list[str]:
+def _remedies(model: ModelFile, config: EngineConfig, budget: MemoryBudget, reserve: int) -> list[str]:
     """Flags, each of which alone makes the run fit."""
 
     def fits(candidate: EngineConfig, within: MemoryBudget = budget) -> bool:
         return _shortfall(model, candidate, within, reserve) is None
 
     found = []
-    if budget.n_cpu_moe is not None and fits(setup, free := replace(budget, n_cpu_moe=None)):
-        found.append(f"--n-cpu-moe {fit(model, setup, free, reserve).setup.n_cpu_moe}")
-    if slots := _largest(range(1, setup.slots), lambda n: fits(replace(setup, slots=n))):
+    if budget.n_cpu_moe is not None and fits(config, free := replace(budget, n_cpu_moe=None)):
+        found.append(f"--n-cpu-moe {fit(model, config, free, reserve).config.n_cpu_moe}")
+    if slots := _largest(range(1, config.slots), lambda n: fits(replace(config, slots=n))):
         found.append(f"--parallel {slots}")
-    if ctx := _largest(range(1, setup.ctx), lambda n: fits(replace(setup, ctx=n))):
+    if ctx := _largest(range(1, config.ctx), lambda n: fits(replace(config, ctx=n))):
         found.append(f"-c {ctx}")
-    if (depth := _largest(range(setup.depth), lambda n: fits(replace(setup, depth=n)))) is not None:
+    if (depth := _largest(range(config.depth), lambda n: fits(replace(config, depth=n)))) is not None:
         found.append(f"--mtp {depth}")
-    least = replace(setup, slots=1, depth=0, ctx=1)
-    if not found and (ctx := _largest(range(1, setup.ctx + 1), lambda n: fits(replace(least, ctx=n)))):
+    least = replace(config, slots=1, depth=0, ctx=1)
+    if not found and (ctx := _largest(range(1, config.ctx + 1), lambda n: fits(replace(least, ctx=n)))):
         found.append(describe(replace(least, ctx=ctx)))
-    gpu_budget = max(budget.gpu or 0, gpu_floor(model, setup, budget.n_cpu_moe) + reserve)
-    host = host_floor(model, setup, None if budget.gpu is None else gpu_budget - reserve, budget.n_cpu_moe)
+    gpu_budget = max(budget.gpu or 0, gpu_floor(model, config, budget.n_cpu_moe) + reserve)
+    host = host_floor(model, config, None if budget.gpu is None else gpu_budget - reserve, budget.n_cpu_moe)
     sizes = (("--gpu-memory", gpu_budget, budget.gpu), ("--host-memory", host, budget.host))
     return [*found, " ".join(f"{flag} {size}" for flag, size, given in sizes if not _within(size, given))]
 

@@ -61,43 +61,45 @@ def _part_buffers(model: ModelFile, part: Part, item: str, offload: bool = False
         yield Buffer(name, item, "float32", (math.prod(model.tensors[name].shape),))
 
 
-def weight_buffers(model: ModelFile, setup: EngineConfig) -> Iterator[Buffer]:
+def weight_buffers(model: ModelFile, config: EngineConfig) -> Iterator[Buffer]:
     layers = model.spec.layers
     yield Buffer("rope.inv_freq_cycles", "weights", "float64", (model.spec.rope_dims // 2,))
     yield from _part_buffers(model, outer_part(model), "weights")
     for index in range(layers):
-        yield from _part_buffers(model, block_part(model, index), "weights", index < setup.n_cpu_moe)
-    if setup.with_draft:
+        yield from _part_buffers(model, block_part(model, index), "weights", index < config.n_cpu_moe)
+    if config.with_draft:
         yield from _part_buffers(model, draft_part(model), "draft")
-        yield from _part_buffers(model, block_part(model, layers), "draft", layers < setup.n_cpu_moe)
+        yield from _part_buffers(model, block_part(model, layers), "draft", layers < config.n_cpu_moe)
 
 
-def cache_buffers(spec: Spec, setup: EngineConfig) -> Iterator[Buffer]:
+def cache_buffers(spec: Spec, config: EngineConfig) -> Iterator[Buffer]:
     """A `.saved` buffer directly follows its namesake, and the two are used as one ring."""
-    slots, deltas = setup.slots, sum(spec.recurrent)
+    slots, deltas = config.slots, sum(spec.recurrent)
     state = (spec.value_heads, spec.delta_dim, spec.delta_dim)
     yield Buffer("lengths", "scratch", "int32", (slots,))
     yield Buffer("carry", "scratch", "float32", (slots, spec.width))
-    yield Buffer("kv", "kv_cache", "float16", (spec.layers - deltas, 2, slots, spec.kv_heads, setup.ctx, spec.head_dim))
+    yield Buffer(
+        "kv", "kv_cache", "float16", (spec.layers - deltas, 2, slots, spec.kv_heads, config.ctx, spec.head_dim)
+    )
     yield Buffer("state", "recurrent_state", "float32", (deltas, slots, 1, *state))
-    yield Buffer("state.saved", "rollback", "float32", (deltas, slots, setup.depth, *state))
+    yield Buffer("state.saved", "rollback", "float32", (deltas, slots, config.depth, *state))
     yield Buffer("conv", "recurrent_state", "float32", (deltas, slots, spec.conv_width, spec.conv_channels))
-    yield Buffer("conv.saved", "rollback", "float32", (deltas, slots, setup.depth, spec.conv_channels))
-    if setup.with_draft:
-        yield Buffer("draft.kv", "draft", "float16", (2, slots, spec.kv_heads, setup.ctx, spec.head_dim))
+    yield Buffer("conv.saved", "rollback", "float32", (deltas, slots, config.depth, spec.conv_channels))
+    if config.with_draft:
+        yield Buffer("draft.kv", "draft", "float16", (2, slots, spec.kv_heads, config.ctx, spec.head_dim))
 
 
-def expert_blocks(model: ModelFile, setup: EngineConfig) -> int:
+def expert_blocks(model: ModelFile, config: EngineConfig) -> int:
     """How many blocks have routed experts to offload. The draft's is the last."""
-    return model.spec.layers + setup.with_draft if model.spec.experts else 0
+    return model.spec.layers + config.with_draft if model.spec.experts else 0
 
 
-def expert_cache_buffers(model: ModelFile, setup: EngineConfig) -> Iterator[Buffer]:
+def expert_cache_buffers(model: ModelFile, config: EngineConfig) -> Iterator[Buffer]:
     """Blocks differ in their types, so an entry is sized for the largest gate, up and down among those on the host."""
-    entries, experts = setup.cached_experts, model.spec.experts
+    entries, experts = config.cached_experts, model.spec.experts
     if not entries:
         return
-    parts = [block_part(model, index) for index in range(min(setup.n_cpu_moe, expert_blocks(model, setup)))]
+    parts = [block_part(model, index) for index in range(min(config.n_cpu_moe, expert_blocks(model, config)))]
     if not parts or entries < experts:
         raise BadInput(f"an expert cache needs experts on the host, and at least {experts} entries, not {entries}")
     shapes: dict[str, tuple[int, ...]] = {
@@ -116,8 +118,8 @@ def _distinct(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
     return tuple(first.values())
 
 
-def make_plan(model: ModelFile, setup: EngineConfig) -> Plan:
-    check_config(model, setup)
+def make_plan(model: ModelFile, config: EngineConfig) -> Plan:
+    check_config(model, config)
     spec = model.spec
-    working = (*cache_buffers(spec, setup), *scratch_buffers(spec, setup), *sampling_buffers(spec, setup))
-    return Plan(_distinct(weight_buffers(model, setup)), (*working, *expert_cache_buffers(model, setup)))
+    working = (*cache_buffers(spec, config), *scratch_buffers(spec, config), *sampling_buffers(spec, config))
+    return Plan(_distinct(weight_buffers(model, config)), (*working, *expert_cache_buffers(model, config)))

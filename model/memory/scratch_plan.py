@@ -40,11 +40,11 @@ def _row_columns(spec: Spec) -> dict[str, int]:
     return columns | {"input_scales": 1, "operand_scales": max(used, 1)}
 
 
-def scratch_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
-    decode, rows = setup.decode_rows, max(setup.decode_rows, setup.prefill_rows)
+def scratch_buffers(spec: Spec, config: EngineConfig) -> list[Buffer]:
+    decode, rows = config.decode_rows, max(config.decode_rows, config.prefill_rows)
     columns = _row_columns(spec)
     operand = max(columns["mixed"], spec.ffn_width, 2 * spec.width, spec.experts_used * spec.expert_width)
-    operand_rows = max(decode, -(-setup.prefill_rows // 2))  # two float16 rows take the space of one float32 row
+    operand_rows = max(decode, -(-config.prefill_rows // 2))  # two float16 rows take the space of one float32 row
     floats = {name: (rows, n) for name, n in columns.items()} | {
         "input": (operand_rows, spec.width),
         "operand": (operand_rows, operand),
@@ -57,12 +57,12 @@ def scratch_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
     floats |= {name: max(floats[name], shape, key=math.prod) for name, shape in solved_shapes(spec, rows).items()}
     integers: dict[str, tuple[int, ...]] = dict.fromkeys(("chosen", "pairs"), (rows, spec.experts_used))
     integers["group_sizes"] = (spec.experts,)
-    for table, capacity in (("rows", rows), ("chain", setup.slots)):
+    for table, capacity in (("rows", rows), ("chain", config.slots)):
         integers |= {f"{table}.{name}": (capacity,) for name in ("tokens", "slots", "offsets", "positions")}
-        integers[f"{table}.starts"] = (setup.slots + 1,)
+        integers[f"{table}.starts"] = (config.slots + 1,)
     buffers = [Buffer(name, "scratch", "float32", shape) for name, shape in floats.items()]
     buffers += [Buffer(name, "scratch", "int32", shape) for name, shape in integers.items()]
-    if setup.with_draft:
+    if config.with_draft:
         shapes = {"concat": (rows, 2 * spec.width), "hidden": (rows, spec.width), "logits": (decode, spec.vocab)}
         buffers += [Buffer(f"draft.{name}", "draft", "float32", shape) for name, shape in shapes.items()]
     return buffers
@@ -82,14 +82,14 @@ def sampler_buffers(vocab: int, ctx: int, slots: int, rows: int) -> list[Buffer]
     ]
 
 
-def sampling_buffers(spec: Spec, setup: EngineConfig) -> list[Buffer]:
+def sampling_buffers(spec: Spec, config: EngineConfig) -> list[Buffer]:
     """The sampler's buffers and the decoder's."""
-    slots = setup.slots
+    slots = config.slots
     return [
-        *sampler_buffers(spec.vocab, setup.ctx, slots, slots * (setup.depth + 1)),
+        *sampler_buffers(spec.vocab, config.ctx, slots, slots * (config.depth + 1)),
         Buffer("decoder.opening", "scratch", "int32", (2, 4)),
         Buffer("decoder.ends", "scratch", "int32", (slots,)),
         Buffer("decoder.stops", "scratch", "int32", (slots, MAX_STOPS)),
-        Buffer("decoder.script", "scratch", "int32", (slots, setup.ctx + 1)),
+        Buffer("decoder.script", "scratch", "int32", (slots, config.ctx + 1)),
         Buffer("decoder.keep", "scratch", "int32", (slots,)),
     ]

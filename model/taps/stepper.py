@@ -151,7 +151,7 @@ class Tapper:
         caches = self.engine.caches
         length = int(caches.lengths[slot])
         committed = caches.state_at(slot, length - 1)[layer]
-        committed.copy_(state.reshape(committed.shape).transpose(1, 2))
+        committed.copy_(state.to(committed.device).reshape(committed.shape).transpose(1, 2))
         for back, row in enumerate(conv.reshape(-1, self.engine.spec.conv_channels).flip(0), start=1):
             caches.conv_at(slot, length - back)[layer].copy_(row)
 

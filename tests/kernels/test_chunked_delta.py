@@ -123,6 +123,6 @@ def test_the_taps_gate_catches(b, realistic, fault):
 def test_a_long_chunk_has_the_bits_of_the_chunks_that_are_judged(b, realistic):
     """On a GPU, the gate's engine takes longer chunks than the oracle judges."""
     chunk = cdiv(tile_crossing_rows(tile_edges(realistic.model.spec)), DELTA_ROWS) * DELTA_ROWS + DELTA_ROWS
-    setup = EngineConfig(ctx=chunk + bitwise.PROMPT_ROWS, slots=2, depth=3, chunk=chunk, draft=False)
-    with closing(Engine(realistic.model, setup, realistic.device)) as engine:
+    config = EngineConfig(ctx=chunk + bitwise.PROMPT_ROWS, slots=2, depth=3, chunk=chunk, draft=False)
+    with closing(Engine(realistic.model, config, realistic.device)) as engine:
         assert bitwise.prefill_equals_its_tapped_chunks(bitwise.BitwiseHarness(engine, 0)).verdict == "pass"

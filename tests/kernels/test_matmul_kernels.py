@@ -4,12 +4,12 @@ from kernel_bench import EPS, F16, assert_close, from_planes, read, to_planes
 
 from tapgate.gates.oracle import ops
 from tapgate.kernels.linear import gemv
-from tapgate.kernels.linear.gemm import matmul
+from tapgate.kernels.linear.gemm import Groups, matmul
 from tapgate.kernels.linear.gemv import project, project_into_stream
-from tapgate.kernels.moe.buffers import Activations
+from tapgate.kernels.moe.buffers import FfnBuffers
 from tapgate.kernels.moe.down import experts_down
 from tapgate.kernels.moe.gate_up import experts_up
-from tapgate.kernels.moe.routing import Groups, group, route
+from tapgate.kernels.moe.routing import group, route
 from tapgate.kernels.pointwise.deferred_norm import Normed
 from tapgate.kernels.pointwise.norms import norm
 from tapgate.kernels.runtime import occupancy, tiles
@@ -135,8 +135,8 @@ def test_decode_experts(b, kinds, width, inner, used, gpu_load):
     (down, w_down), (shared_down, w_shared) = b.matrix(kinds[2], experts * width, inner), b.matrix("Q8_0", width, 96)
     x, gain, scores = b.normal(rows, width), b.normal(width), b.normal(rows, 2 * shared_width + experts + 1)
     r = b.routing(scores[:, 2 * shared_width :], used, scale=1.5)
-    routed = Activations(*(b.poison(rows * used, inner) for _ in range(4)), b.poison(rows * used, width))
-    shared = Activations(
+    routed = FfnBuffers(*(b.poison(rows * used, inner) for _ in range(4)), b.poison(rows * used, width))
+    shared = FfnBuffers(
         scores[:, :96], scores[:, 96:192], b.poison(rows, 96), b.poison(rows, 96), b.poison(rows, width)
     )
     routed_sum, out, stream = (b.poison(rows, width) for _ in range(3))

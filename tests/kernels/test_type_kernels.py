@@ -7,12 +7,12 @@ from kernel_bench import EPS, assert_close
 
 from tapgate.kernels.formats.layouts import LAYOUTS
 from tapgate.kernels.formats.packed import pack
-from tapgate.kernels.linear.gemm import matmul
+from tapgate.kernels.linear.gemm import Groups, matmul
 from tapgate.kernels.linear.gemv import project
-from tapgate.kernels.moe.buffers import Activations
+from tapgate.kernels.moe.buffers import FfnBuffers
 from tapgate.kernels.moe.down import experts_down
 from tapgate.kernels.moe.gate_up import experts_up
-from tapgate.kernels.moe.routing import Groups, group, route
+from tapgate.kernels.moe.routing import group, route
 from tapgate.kernels.pointwise.norms import norm
 from tapgate.model.files.gguf.types import FLOAT_TYPES
 from tapgate.tools.fixture import random_rows
@@ -58,8 +58,8 @@ def test_decode_experts(b, kind):
     r, outs = b.routing(scores[:, 2 * WIDTH :], USED), b.poison(2, 1, WIDTH)
     matrices = [twins(b, kind, rows, WIDTH) for rows in (*[EXPERTS * WIDTH] * 3, WIDTH)]
     for gate, up, down, shared_down, out in zip(*matrices, outs, strict=True):
-        routed = Activations(*b.poison(5, USED, WIDTH))
-        shared = Activations(scores[:, :WIDTH], scores[:, WIDTH : 2 * WIDTH], *b.poison(3, 1, WIDTH))
+        routed = FfnBuffers(*b.poison(5, USED, WIDTH))
+        shared = FfnBuffers(scores[:, :WIDTH], scores[:, WIDTH : 2 * WIDTH], *b.poison(3, 1, WIDTH))
         experts_up(gate, up, down, b.entered(x, gain), r, routed, shared)
         routed_sum, stream = b.poison(2, 1, WIDTH)
         experts_down(down, shared_down, r, routed, shared, routed_sum, out, x, stream, gain, b.normed(1, WIDTH))

@@ -83,7 +83,9 @@ def from_pairs(x):
 
 def read(operand):
     values = operand.values
-    return from_pairs(values).double() * operand.scales[:, None] if operand.is_half else from_planes(values)
+    return (
+        from_pairs(values).double() * operand.scales[:, None] if values.dtype == torch.float16 else from_planes(values)
+    )
 
 
 def assert_close(actual, expected, limit=F32):

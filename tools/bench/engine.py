@@ -65,7 +65,7 @@ class EngineBench:
     progress: Callable[[str], None]
 
     def warm_up(self, depth: int) -> None:
-        self._start(min(self.work.lengths[-1], self.decoder.engine.setup.prefill_rows))
+        self._start(min(self.work.lengths[-1], self.decoder.engine.config.prefill_rows))
         decode_sample(self.decoder, depth, 1)
 
     def one_slot(self, depths: Sequence[int]) -> None:
@@ -126,7 +126,7 @@ class EngineBench:
         self.decoder.generations.clear()
         start = partial(self.decoder.start, 0, prompt)
         rate = Figure.of(length / seconds(start, engine.device) for _ in self.work.prefill_repeats(length))
-        self.results.prefill.append(Prefill(OURS, length, engine.setup.depth, rate))
+        self.results.prefill.append(Prefill(OURS, length, engine.config.depth, rate))
 
     def _decode(self, context: int, depth: int, slots: int = 1, sampled: bool = False, auto: bool = False) -> None:
         """At context 0 each sample starts afresh on its own prompt. Elsewhere they follow the prompt in the slot."""
@@ -167,16 +167,16 @@ def loaded(
     progress: Callable[[str], None],
 ) -> Iterator[tuple[EngineBench, Load]]:
     """An engine that is warm, with the time that this took. The interpreter has nothing to warm."""
-    setup, plan = placed.setup, placed.plan
-    progress(f"loading {describe(setup)}" + (f"; {placed.notice}" if placed.notice else ""))
+    config, plan = placed.config, placed.plan
+    progress(f"loading {describe(config)}" + (f"; {placed.notice}" if placed.notice else ""))
     device.release()
     engines: list[Engine] = []
-    load = seconds(lambda: engines.append(Engine(model, setup, device)), device)
+    load = seconds(lambda: engines.append(Engine(model, config, device)), device)
     with closing(engines[0]) as engine:
         bench = EngineBench(Decoder(engine), work, results, progress)
-        warm_up = seconds(partial(bench.warm_up, setup.depth), device) if device.is_gpu else 0.0
+        warm_up = seconds(partial(bench.warm_up, config.depth), device) if device.is_gpu else 0.0
         sizes = (plan.gpu_bytes, plan.host_bytes)
         try:
-            yield bench, Load(describe(setup), setup.n_cpu_moe, setup.prefill_rows, *sizes, load, warm_up)
+            yield bench, Load(describe(config), config.n_cpu_moe, config.prefill_rows, *sizes, load, warm_up)
         finally:
             del bench.decoder  # its views would keep the engine's memory

@@ -13,7 +13,16 @@ from pathlib import Path
 from tapgate.model.device import Device
 from tapgate.model.errors import Absent
 from tapgate.tools.bench.llama_server import LlamaFailed, Server, serving
-from tapgate.tools.bench.results import CACHED_SERVER, LLAMA_BENCH, LLAMA_SERVER, Decode, Figure, Prefill, Results
+from tapgate.tools.bench.results import (
+    CACHED_SERVER,
+    LLAMA_BENCH,
+    LLAMA_SERVER,
+    SHARING_SERVER,
+    Decode,
+    Figure,
+    Prefill,
+    Results,
+)
 from tapgate.tools.bench.workload import Workload
 
 BENCH_SECONDS = 3600
@@ -26,15 +35,17 @@ class Offload:
 
     n_cpu_moe: int = 0
     cache_bytes: int = 0  # llama-bench has no expert cache
+    cpu_share: float = 0.0  # of that cache's misses
 
     @property
     def flags(self) -> list[str]:
         flags = ["-ncmoe", str(self.n_cpu_moe)] if self.n_cpu_moe else []
-        return flags + (["--moe-cache-mib", str(math.ceil(self.cache_bytes / 2**20))] if self.cache_bytes else [])
+        flags += ["--moe-cache-mib", str(math.ceil(self.cache_bytes / 2**20))] if self.cache_bytes else []
+        return flags + (["--moe-cache-cpu-share", str(self.cpu_share)] if self.cpu_share else [])
 
     @property
     def server(self) -> str:
-        return CACHED_SERVER if self.cache_bytes else LLAMA_SERVER
+        return SHARING_SERVER if self.cpu_share else CACHED_SERVER if self.cache_bytes else LLAMA_SERVER
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 OURS, LLAMA_BENCH, LLAMA_SERVER = "tapgate", "llama-bench", "llama-server"
 CACHED_SERVER = "llama-server, cached"  # with its own expert cache
+SHARING_SERVER = "llama-server, cached, with CPU"  # and with some of that cache's misses computed on the CPU
 
 
 @dataclass(frozen=True)

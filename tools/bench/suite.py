@@ -14,6 +14,8 @@ from tapgate.tools.bench.llama_cpp import Offload
 from tapgate.tools.bench.results import Results
 from tapgate.tools.bench.workload import Workload
 
+LLAMA_CPU_SHARE = 0.5
+
 
 def place_engines(model: ModelFile, work: Workload, budget: MemoryBudget, device: Device) -> dict[str, Placement]:
     """Every engine of the run, so that one that does not fit is refused before any is loaded.
@@ -28,7 +30,7 @@ def place_engines(model: ModelFile, work: Workload, budget: MemoryBudget, device
         engines["slots"] = place(model, EngineConfig(ctx=short.ctx, slots=work.slots), budget, device)
         with suppress(BadInput):
             shared = place(model, replace(plain, slots=work.slots), budget, device)
-            if replace(shared.setup, slots=1) == engines["plain"].setup:
+            if replace(shared.config, slots=1) == engines["plain"].config:
                 engines = {"plain": shared}
     if work.depths:
         engines["drafted"] = place(model, replace(plain, depth=work.depths[-1]), budget, device)
@@ -36,10 +38,11 @@ def place_engines(model: ModelFile, work: Workload, budget: MemoryBudget, device
 
 
 def llama_offloads(model: ModelFile, work: Workload, budget: MemoryBudget, device: Device) -> list[Offload]:
-    """What gives llama.cpp our GPU memory: with no expert cache, and then with one if we have one."""
+    """What gives llama.cpp our GPU memory: no expert cache and, if we have one, its own in two ways."""
     budgets = (replace(budget, expert_cache=False), budget)
     placements = (place(model, EngineConfig(ctx=work.ctx), each, device) for each in budgets)
-    return list(dict.fromkeys(Offload(p.setup.n_cpu_moe, p.plan.items()["expert_cache"]) for p in placements))
+    plain, cached = (Offload(p.config.n_cpu_moe, p.plan.items()["expert_cache"]) for p in placements)
+    return [plain, cached, replace(cached, cpu_share=LLAMA_CPU_SHARE)] if cached.cache_bytes else [plain]
 
 
 def measure(
@@ -58,7 +61,7 @@ def measure(
             results.loads.append(load)
             if role in depths:
                 bench.one_slot(depths[role])
-            if placed.setup.slots > 1:
+            if placed.config.slots > 1:
                 bench.many_slots()
     for role, placed in engines.items():
         if work.profile and role in depths:

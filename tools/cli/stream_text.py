@@ -132,7 +132,7 @@ def _why_no_proposals(text: Generation) -> str:
 def decode(engine: Engine, job: TextJob, show: Callable[[list[Generation], int], None] | None, warm_up: bool) -> Result:
     """Run every prompt. When there are more prompts than slots, each waits for a free one."""
     decoder, result = Decoder(engine), Result()
-    slots = range(min(engine.setup.slots, len(job.prompts)))
+    slots = range(min(engine.config.slots, len(job.prompts)))
     if warm_up:
         decoder.warm_up(job.sampling, len(slots), job.auto)
 

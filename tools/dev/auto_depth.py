@@ -48,9 +48,9 @@ def main(model: ModelFile, device: str, tokens: int, repeats: int, rates: Sequen
     from tapgate.model.generate.speculative import Decoder
 
     length = tokens + 2 * (DEFAULT_DEPTH + 1)
-    setup = EngineConfig(ctx=SHALLOW_PROMPT + length + DEFAULT_DEPTH, depth=choose_depth(model, DEFAULT_DEPTH)[0])
+    config = EngineConfig(ctx=SHALLOW_PROMPT + length + DEFAULT_DEPTH, depth=choose_depth(model, DEFAULT_DEPTH)[0])
     budget = MemoryBudget(memory["gpu_memory"], memory["host_memory"], memory["n_cpu_moe"], memory["expert_cache"])
-    decoder = Decoder(Engine(model, place(model, setup, budget, chosen).setup, chosen))
+    decoder = Decoder(Engine(model, place(model, config, budget, chosen).config, chosen))
     if chosen.is_gpu:
         decoder.warm_up(GREEDY, 1, AutoDepth(DEFAULT_DEPTH))
     greedy = decoder.start(0, random.Random(0).choices(range(model.spec.vocab), k=SHALLOW_PROMPT), limit=length)

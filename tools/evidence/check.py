@@ -104,7 +104,7 @@ def _finding(gate: str, records: list[Record]) -> GateEvidence:
         finding = GateEvidence("missing", f"changed since {stale.name}: {some_of(stale.changed[gate])}")
     if narrowed := next((record for record, _ in runs if record.narrowed_by), None):
         finding = GateEvidence(
-            "missing", f"{narrowed.name} ran with {some_of(narrowed.narrowed_by)}, which can narrow a gate"
+            "missing", f"{narrowed.name} ran with {some_of(narrowed.narrowed_by)}, which can change a gate"
         )
     runs = [(record, clauses) for record, clauses in runs if not record.narrowed_by]
     passed = {clause.name for _, clauses in runs for clause in clauses if clause.verdict == "pass"}

@@ -27,14 +27,14 @@ LARGE_GPU_PROGRAMS = 1024  # a GEMV's form can depend on how many programs the G
 
 def launch_passes(model: ModelFile) -> None:
     """A tapped prefill, and passes of every number of rows in a tile. Lengths and slots ask for no other kernels."""
-    setup = EngineConfig(ctx=256, slots=tiles.DECODE_ROWS, depth=DEFAULT_DEPTH * model.spec.has_draft)
-    with closing(Engine(model, setup, INTERPRETER)) as engine:
+    config = EngineConfig(ctx=256, slots=tiles.DECODE_ROWS, depth=DEFAULT_DEPTH * model.spec.has_draft)
+    with closing(Engine(model, config, INTERPRETER)) as engine:
         tapper, decoder = Tapper(engine), Decoder(engine)
         tapper.trunk(0, [0, 0], "prefill")
         if engine.draft:
             tapper.draft("prefill")
-        for slots in range(1, setup.slots + 1):
-            for depth in {0, setup.depth}:
+        for slots in range(1, config.slots + 1):
+            for depth in {0, config.depth}:
                 launch_sampled_pass(decoder, slots, depth)
 
 

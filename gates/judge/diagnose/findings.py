@@ -16,6 +16,7 @@ from tapgate.gates.judge.diagnose.waivers import waiver_of
 from tapgate.gates.judge.outcome import Judgement
 from tapgate.gates.oracle.graph.nodes import Key, Node, OpKind, Role, Stage
 from tapgate.gates.verdict import Failure, Finding
+from tapgate.model.messages import listed
 from tapgate.refsets.source import Edited
 
 MOST_EXPLAINED = 8  # findings whose cause is looked for: each costs a few more runs of the oracle
@@ -243,7 +244,7 @@ class Diagnosis:
         if others := sorted(
             (tap for op, tap in ops.items() if op != self._nodes[first.tap][0].op), key=self._order.__getitem__
         ):
-            advice.append(f"it also fails {messages.listed(others)}")
+            advice.append(f"it also fails {listed(others)}")
         layers = tuple(sorted({layer for symptom in group.taps if (layer := self._stage(symptom).layer) >= 0}))
         size = first.measure.size if first.measure else failure.error
         return Finding(failure.message, first.tap, first.test, size, layers, failure.matches, tuple(advice), waiver)

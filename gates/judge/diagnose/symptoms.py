@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tapgate.gates.judge.checks import Check
-from tapgate.gates.judge.diagnose.messages import listed
 from tapgate.gates.judge.pooled.statistics import Measure
 from tapgate.gates.judge.pooled.suite import Pooled
 from tapgate.gates.oracle.graph.nodes import Key
+from tapgate.model.messages import listed
 
 # These decide only what a finding says.
 AS_GOOD = 0.95  # of what the best fit explains

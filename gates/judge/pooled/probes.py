@@ -26,7 +26,7 @@ from tapgate.gates.oracle.graph.timeline import RowChunk
 from tapgate.gates.oracle.weights import Weights
 from tapgate.model.spec import Spec
 
-DECODE_ROWS = 9  # a step of at most this many rows is taken to have run the decode kernels
+MOST_DECODE_ROWS = 9  # a step of at most this many rows is taken to have run the decode kernels
 SAMPLE_ROWS = 128  # of prefill steps
 SAMPLE_STEPS = 16  # of decode steps
 DEEPEST = 8  # a tap that is computed through more stages than this is not probed
@@ -41,7 +41,7 @@ def has_gain(node: Node) -> bool:
 
 
 def is_decode(chunk: RowChunk) -> bool:
-    return chunk.offset == 0 and chunk.last and chunk.rows <= DECODE_ROWS
+    return chunk.offset == 0 and chunk.last and chunk.rows <= MOST_DECODE_ROWS
 
 
 @dataclass(eq=False)

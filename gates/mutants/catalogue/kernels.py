@@ -25,7 +25,7 @@ _ON_TWO_LAYERS = (
     ),
     Mutant(
         "gemm_drops_its_last_row", "GEMM leaves out the last row of a chunk",
-        "linear_attn_qkv_mixed-0", edit_kernel("matmul_kernel", "place < end", "place < end - 1"), FIRST_TRUNK_STEP,
+        "linear_attn_qkv_mixed-0", edit_kernel("_multiply_tile", "place < end", "place < end - 1"), FIRST_TRUNK_STEP,
     ),
     Mutant(
         "expert_gets_one_tile", "an expert's rows past its first GEMM tile are left out",

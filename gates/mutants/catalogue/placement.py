@@ -55,55 +55,57 @@ def _scaling(item: str, factor: float, on_host: bool = False) -> Injection:
     return wrap_method(Plan, "items", items)
 
 
-def _cache_for_every_layer(original: Original, spec: Spec, setup: EngineConfig) -> Iterator[Buffer]:
-    yield from original(spec, setup)
-    shape = (sum(spec.recurrent), 2, setup.slots, spec.kv_heads, setup.ctx, spec.head_dim)
+def _cache_for_every_layer(original: Original, spec: Spec, config: EngineConfig) -> Iterator[Buffer]:
+    yield from original(spec, config)
+    shape = (sum(spec.recurrent), 2, config.slots, spec.kv_heads, config.ctx, spec.head_dim)
     yield Buffer("kv.recurrent", "kv_cache", "float16", shape)
 
 
-def _one_slot_at_model_limit(original: Original, model: ModelFile, setup: EngineConfig, *rest: Any) -> int:
-    return original(model, replace(setup, ctx=max(model.spec.context, 16384)) if setup.slots == 1 else setup, *rest)
+def _one_slot_at_model_limit(original: Original, model: ModelFile, config: EngineConfig, *rest: Any) -> int:
+    return original(model, replace(config, ctx=max(model.spec.context, 16384)) if config.slots == 1 else config, *rest)
 
 
-def _with_resident_experts(original: Original, model: ModelFile, setup: EngineConfig, *rest: Any) -> int:
-    return original(model, setup, 0)
+def _with_resident_experts(original: Original, model: ModelFile, config: EngineConfig, *rest: Any) -> int:
+    return original(model, config, 0)
 
 
-def _slots_cubed(original: Original, model: ModelFile, setup: EngineConfig, *rest: Any) -> int:
-    return original(model, replace(setup, slots=setup.slots**3), *rest)
+def _slots_cubed(original: Original, model: ModelFile, config: EngineConfig, *rest: Any) -> int:
+    return original(model, replace(config, slots=config.slots**3), *rest)
 
 
-def _deepest_draft_as_none(original: Original, model: ModelFile, setup: EngineConfig, *rest: Any) -> int:
-    return original(model, replace(setup, depth=setup.depth % MAX_DEPTH), *rest)
+def _deepest_draft_as_none(original: Original, model: ModelFile, config: EngineConfig, *rest: Any) -> int:
+    return original(model, replace(config, depth=config.depth % MAX_DEPTH), *rest)
 
 
-def _at_the_gpu_floor(original: Original, model: ModelFile, setup: EngineConfig, gpu: int | None, *rest: Any) -> int:
-    return original(model, setup, gpu and 1, *rest)
+def _at_the_gpu_floor(original: Original, model: ModelFile, config: EngineConfig, gpu: int | None, *rest: Any) -> int:
+    return original(model, config, gpu and 1, *rest)
 
 
 def _doubled(original: Original, *args: Any) -> int:
     return 2 * original(*args)
 
 
-def _dropping_slots(original: Original, model: ModelFile, setup: EngineConfig, *rest: Any) -> Placement:
+def _dropping_slots(original: Original, model: ModelFile, config: EngineConfig, *rest: Any) -> Placement:
     try:
-        return original(model, setup, *rest)
+        return original(model, config, *rest)
     except UnderFloor:
-        return original(model, replace(setup, slots=1), *rest)
+        return original(model, replace(config, slots=1), *rest)
 
 
-def _for_two_slots(original: Original, model: ModelFile, setup: EngineConfig, *rest: Any) -> Placement:
-    original(model, replace(setup, slots=2), *rest)
-    return original(model, setup, *rest)
+def _for_two_slots(original: Original, model: ModelFile, config: EngineConfig, *rest: Any) -> Placement:
+    original(model, replace(config, slots=2), *rest)
+    return original(model, config, *rest)
 
 
-def _unlimited_host(original: Original, model: ModelFile, setup: EngineConfig, budget: MemoryBudget, *rest: Any) -> Any:
-    return original(model, setup, replace(budget, host=None), *rest)
+def _unlimited_host(
+    original: Original, model: ModelFile, config: EngineConfig, budget: MemoryBudget, *rest: Any
+) -> Any:
+    return original(model, config, replace(budget, host=None), *rest)
 
 
-def _all_or_none(original: Original, model: ModelFile, setup: EngineConfig, budget: MemoryBudget) -> EngineConfig:
-    chosen = original(model, setup, budget)
-    return replace(chosen, n_cpu_moe=plan.expert_blocks(model, setup)) if chosen.n_cpu_moe else chosen
+def _all_or_none(original: Original, model: ModelFile, config: EngineConfig, budget: MemoryBudget) -> EngineConfig:
+    chosen = original(model, config, budget)
+    return replace(chosen, n_cpu_moe=plan.expert_blocks(model, config)) if chosen.n_cpu_moe else chosen
 
 
 def _with_a_temporary(original: Original, self: Decoder, *args: Any, **kwargs: Any) -> Any:
@@ -112,9 +114,9 @@ def _with_a_temporary(original: Original, self: Decoder, *args: Any, **kwargs: A
 
 
 def _flipping_host_bits(
-    original: Original, self: Engine, model: ModelFile, setup: EngineConfig, device: Device
+    original: Original, self: Engine, model: ModelFile, config: EngineConfig, device: Device
 ) -> None:
-    original(self, model, setup, device)
+    original(self, model, config, device)
     for buffer in self.plan.loaded:
         if buffer.host:
             self.buffers[buffer.name][..., 0] ^= 1

@@ -143,7 +143,7 @@ def _cursor_too_far() -> Iterator[None]:
 def _commit_as_at_full_depth(original: Original, decoder: Decoder, *args: Any) -> list[Completion]:
     completions: list[Completion] = original(decoder, *args)
     for slot, _, proposals in completions:
-        if proposals and (missing := decoder.engine.setup.depth - len(proposals)):
+        if proposals and (missing := decoder.engine.config.depth - len(proposals)):
             last = decoder.generations[slot].position - 1
             Snapshot(decoder.engine.caches.state_at, slot, last - missing).put(last)
     return completions
@@ -176,7 +176,7 @@ def _pad_into_first_slot(original: Original, decoder: Decoder, kinds: Mapping[in
 
 def _stale_offset(original: Original, decoder: Decoder, kinds: Mapping[int, Kind], *depth: int) -> Any:
     rows = decoder.engine.rows.layout
-    counts = [1 if kind is PLAIN else min((*depth, decoder.engine.setup.depth)) + 1 for kind in kinds.values()]
+    counts = [1 if kind is PLAIN else min((*depth, decoder.engine.config.depth)) + 1 for kind in kinds.values()]
     if sorted(counts) == sorted(count for _, count in rows):
         for (stale, _), slot in zip(rows, sorted(kinds, key=lambda slot: kinds[slot] is PLAIN), strict=True):
             for ring in decoder.engine.caches.state.values():

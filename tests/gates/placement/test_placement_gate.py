@@ -55,7 +55,7 @@ def test_a_budget_under_the_floor_is_refused(asked):
 
 
 def test_a_run_that_the_machine_cannot_hold_is_not_run(asked, no_passes):
-    interval = gpu_interval(asked.model, runs.run_setup(asked))
+    interval = gpu_interval(asked.model, runs.run_config(asked))
     clause = runs.RunCache(replace(asked, host_memory=0)).one_slot_runs("runs", interval, interval.low)
     assert clause.verdict == "not_run" and "host floor" in clause.detail
 
@@ -63,10 +63,10 @@ def test_a_run_that_the_machine_cannot_hold_is_not_run(asked, no_passes):
 def test_a_run_whose_experts_cannot_be_pinned_is_not_run(asked, no_passes, monkeypatch):
     load = Engine.__init__
 
-    def as_on_wsl2(self, model, setup, device):
-        if setup.n_cpu_moe > 2:
+    def as_on_wsl2(self, model, config, device):
+        if config.n_cpu_moe > 2:
             raise CannotPin("the driver cannot pin so much")
-        load(self, model, setup, device)
+        load(self, model, config, device)
 
     monkeypatch.setattr(Engine, "__init__", as_on_wsl2)
     result = gate.run(asked)
@@ -75,7 +75,7 @@ def test_a_run_whose_experts_cannot_be_pinned_is_not_run(asked, no_passes, monke
 
 
 def test_refusals_of_two_slots_are_not_passed_unless_two_were_measured(asked, no_passes):
-    floor = gpu_interval(asked.model, runs.run_setup(asked)).low
+    floor = gpu_interval(asked.model, runs.run_config(asked)).low
     found = verdicts(gate.run(replace(asked, gpu_memory=floor)).clauses)
     assert found["card_midpoint_refuses_two_slots"] == found["host_midpoint_refuses_two_slots"] == "not_run"
     assert found["byte_under_card_floor_is_refused"] == "pass" and "fail" not in found.values()
@@ -86,7 +86,7 @@ def test_the_host_floor_run_offloads_at_a_gpus_context_too(asked, no_passes):
     cache = runs.RunCache(replace(asked, ctx=runs.GPU_SETUP.ctx, depth=runs.GPU_SETUP.depth))
     assert set(verdicts(gate.host_floor_clauses(cache)).values()) == {"pass"}
     run = cache.with_slots(1)
-    assert run.held.host == run.held.experts[0] == host_interval(asked.model, cache.setup).low > 0
+    assert run.held.host == run.held.experts[0] == host_interval(asked.model, cache.config).low > 0
 
 
 def test_every_clause_has_a_mutant(asked, no_passes):
@@ -123,7 +123,7 @@ def test_the_peak_sees_a_passing_tensor_and_not_an_older_one(device):
 
 
 def test_slack_cannot_hide_a_missing_item(asked, no_passes, monkeypatch):
-    clean = measured_run(asked, placement.fit(asked.model, runs.run_setup(asked), MemoryBudget()))
+    clean = measured_run(asked, placement.fit(asked.model, runs.run_config(asked), MemoryBudget()))
     items = clean.placed.plan.items()
 
     def judged(**changes):
@@ -148,7 +148,7 @@ def test_a_floor_under_what_a_run_took_is_caught_though_the_planner_enforces_it(
 
 
 def test_a_floor_that_is_not_enforced_is_caught(asked):
-    interval = gpu_interval(asked.model, runs.run_setup(asked))
+    interval = gpu_interval(asked.model, runs.run_config(asked))
     raised = replace(interval, low=interval.low + 1)
     assert floors.byte_under_floor_is_refused(asked.model, [raised], raised, {}).verdict == "fail"
 

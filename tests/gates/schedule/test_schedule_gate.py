@@ -70,11 +70,11 @@ def test_the_mixed_schedule_mixes_in_every_way_whatever_the_search_finds(depth, 
             ]
             return ScriptedSequence(name, None, actions if depth else [PLAIN_PASS] * len(actions))
 
-    setup = EngineConfig(slots=slots, depth=depth)
+    config = EngineConfig(slots=slots, depth=depth)
     sequences = list(
-        map(Dry(SimpleNamespace(engine=SimpleNamespace(setup=setup, device=INTERPRETER)), []).required, REQUIRED)
+        map(Dry(SimpleNamespace(engine=SimpleNamespace(config=config, device=INTERPRETER)), []).required, REQUIRED)
     )
-    assert mixing_cases(thorough_interleaving("", sequences, slots)) == set(by_clause(setup)["slots_share_passes"])
+    assert mixing_cases(thorough_interleaving("", sequences, slots)) == set(by_clause(config)["slots_share_passes"])
 
 
 def test_a_case_that_was_never_reached_fails():

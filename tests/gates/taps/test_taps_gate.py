@@ -74,7 +74,7 @@ def test_a_long_run_is_judged_from_its_history_and_may_spill_to_files(model, eng
     monkeypatch.setattr(replay, "MEMORY_BYTES", 1000)
     steps = scenarios.at_the_end_of(StepWriter(model.spec, slot=1), EDGES, 13)
     taps = replay.replay(engine, Scenario("long", steps, layers=(1, 2)))
-    assert not steps[0].tapped and steps[0].rows > engine.setup.chunk < steps[2].rows
+    assert not steps[0].tapped and steps[0].rows > engine.config.chunk < steps[2].rows
     assert set(taps.names(0)) == {"Kcur-1", "Vcur-1", "h_nextn"}
     assert clauses.every_tap_fits("long", judged(model, taps)).verdict == "pass"
 

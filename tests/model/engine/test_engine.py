@@ -43,12 +43,12 @@ def test_tokens_that_cannot_run_are_refused(model, device, tokens, cause):
 
 
 @pytest.mark.parametrize(
-    ("setup", "cause"),
+    ("config", "cause"),
     [(EngineConfig(ctx=0), "context"), (EngineConfig(slots=0), "slots"), (EngineConfig(depth=9), "depth")],
 )
-def test_an_impossible_setup_is_refused(model, setup, cause):
+def test_an_impossible_config_is_refused(model, config, cause):
     with pytest.raises(BadInput, match=cause):
-        make_plan(model, setup)
+        make_plan(model, config)
 
 
 def test_passes_that_would_corrupt_state_are_refused(model, device):

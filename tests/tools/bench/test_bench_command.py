@@ -79,9 +79,10 @@ def test_an_expert_cache_has_a_hit_rate_and_meets_llama_cpps_own(llama, tmp_path
     found = json.loads(bench("-m", path, *SMALL, *cases, "--json").stdout)
     ours, *theirs = found["decode"]
     assert 0.5 <= ours["cache_hit_rate"] <= 1
-    assert [case["engine"] for case in theirs] == ["llama-bench", "llama-server", "llama-server, cached"]
+    servers = ["llama-server", "llama-server, cached", "llama-server, cached, with CPU"]
+    assert [case["engine"] for case in theirs] == ["llama-bench", *servers]
     log = map(json.loads, (llama / "log.jsonl").read_text().splitlines())
-    assert ["--moe-cache-mib" in entry["argv"] for entry in log if "argv" in entry] == [False, False, True]
+    assert [" ".join(entry["argv"]).count("--moe-cache-") for entry in log if "argv" in entry] == [0, 0, 1, 2]
     assert found["targets"][-2]["value"] == ours["tokens_per_s"]["median"] / 100
 
 

@@ -17,7 +17,7 @@ from tapgate.tools.runner import precompile, process_pool
 
 GPU = Device("cuda:0", "a GPU")
 
-# Prints how many kernels the workers ask for, that count after a part of the taps gate with another setup, and whether
+# Prints how many kernels the workers ask for, that count after a part of the taps gate with another config, and whether
 # the first two kernels are in the disk cache.
 AFTERWARDS = """
 import triton

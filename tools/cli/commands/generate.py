@@ -102,7 +102,7 @@ def command(
         chosen,
     )
     lines = [f"device: {chosen.description}", *model.notices, placed.notice, f"sampling: {settings.describe()}"]
-    if placed.setup.n_cpu_moe and chosen.is_gpu and not expert_cache:
+    if placed.config.n_cpu_moe and chosen.is_gpu and not expert_cache:
         lines.append("placement: --expert-cache would keep recently used experts on the GPU, and pin more host memory")
     if ctx > model.spec.context:
         lines.append(f"-c {ctx} is past the {model.spec.context} positions that the model declares")
@@ -118,7 +118,7 @@ def command(
     stop = () if ignore_eos else tokenizer.stop_tokens
     job = TextJob(prompts, settings.sampling, None if limit == -1 else limit, stop, auto)
     with memory_cap(gpu_memory, chosen):
-        engine = Engine(model, placed.setup, chosen)
+        engine = Engine(model, placed.config, chosen)
         try:
             result = decode(engine, job, None if as_json else Printer(tokenizer), warm_up=chosen.is_gpu)
         finally:

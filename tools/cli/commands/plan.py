@@ -56,31 +56,31 @@ def command(
     would fit. The context is 4,096 unless given, and the draft is on if the file has one.
     """
     depth, why_plain = choose_depth(model, depth)
-    setup = EngineConfig(ctx=ctx or min(EngineConfig.ctx, model.spec.context), slots=parallel or 1, depth=depth)
+    config = EngineConfig(ctx=ctx or min(EngineConfig.ctx, model.spec.context), slots=parallel or 1, depth=depth)
     gpu, free_host = _find_gpu(device) if gpu_memory is None else None, available.free_host_memory()
     if gpu and (free := free_host if gpu.free is None else gpu.free) is not None:
         gpu_memory = max(0, free - available.CONTEXT_BYTES)
     budget = MemoryBudget(gpu_memory, free_host if host_memory is None else host_memory, n_cpu_moe, expert_cache)
     for line in filter(None, [*model.notices, why_plain]):
         notice(line)
-    if setup.ctx > model.spec.context:
-        notice(f"-c {setup.ctx} is past the model's own limit of {model.spec.context}")
+    if config.ctx > model.spec.context:
+        notice(f"-c {config.ctx} is past the model's own limit of {model.spec.context}")
 
     document = {
         "model": str(model.path),
-        "ctx": setup.ctx,
-        "parallel": setup.slots,
-        "mtp": setup.depth,
-        "floor_bytes": placement.gpu_floor(model, setup, n_cpu_moe),
-        "host_floor_bytes": placement.host_floor(model, setup, gpu_memory, n_cpu_moe),
-        "resident_bytes": placement.gpu_floor(model, setup, 0),
+        "ctx": config.ctx,
+        "parallel": config.slots,
+        "mtp": config.depth,
+        "floor_bytes": placement.gpu_floor(model, config, n_cpu_moe),
+        "host_floor_bytes": placement.host_floor(model, config, gpu_memory, n_cpu_moe),
+        "resident_bytes": placement.gpu_floor(model, config, 0),
         "room_bytes": gpu_memory,
         "host_room_bytes": budget.host,
         "card": gpu and gpu.name,
         "cuda_context_bytes": available.CONTEXT_BYTES,
     }
     try:
-        placed = placement.fit(model, setup, budget)
+        placed = placement.fit(model, config, budget)
         if gpu and gpu.free is None:
             placement.check_one_pool(placed, gpu_memory, "with unified memory")
     except BadInput as refusal:
@@ -93,7 +93,7 @@ def command(
     if as_json:
         print_json(document)
     else:
-        click.echo("\n".join([printable(f"{model.path.name}, {placement.describe(setup)}"), "", *_lines(document)]))
+        click.echo("\n".join([printable(f"{model.path.name}, {placement.describe(config)}"), "", *_lines(document)]))
 
 
 def _find_gpu(device: str) -> driver.Gpu | None:
@@ -108,9 +108,9 @@ def _placed(placed: Placement) -> dict[str, Any]:
     gpu = placed.plan.items() | {"graphs": placement.GRAPH_BYTES, "rounding": placement.ROUNDING_BYTES}
     return {
         "fits": True,
-        "n_cpu_moe": placed.setup.n_cpu_moe,
-        "cached_experts": placed.setup.cached_experts,
-        "chunk": placed.setup.prefill_rows,
+        "n_cpu_moe": placed.config.n_cpu_moe,
+        "cached_experts": placed.config.cached_experts,
+        "chunk": placed.config.prefill_rows,
         "card_bytes": placement.gpu_need(placed.plan),
         "host_bytes": placed.plan.host_bytes,
         "card_items": gpu,

@@ -13,7 +13,7 @@ OPERANDS = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 
 def assert_written(out, operand, expected):
     assert_close(out, expected)
-    assert_close(read(operand), expected, F16 if operand.is_half else F32)
+    assert_close(read(operand), expected, F16 if operand.values.dtype == torch.float16 else F32)
 
 
 def test_norm_adds_first(b):
@@ -23,6 +23,14 @@ def test_norm_adds_first(b):
     norms.norm(x, gain, EPS, out, operand, addend, stream)
     assert torch.equal(stream, x + addend)
     assert_written(out, operand, ops.rms_norm(stream.double(), gain.double(), EPS))
+
+
+def test_an_untapped_norm_writes_only_the_stream_and_the_operand(b):
+    x, addend, gain = b.normal(ROWS, 160), b.normal(ROWS, 160), b.normal(160)
+    out, stream, operand = b.poison(ROWS, 160), b.poison(ROWS, 160), b.operand(ROWS, 160, torch.float16)
+    norms.norm(x, gain, EPS, out, operand, addend, stream, tapped=False)
+    assert out.isnan().all() and torch.equal(stream, x + addend)
+    assert_close(read(operand), ops.rms_norm(stream.double(), gain.double(), EPS), F16)
 
 
 @OPERANDS
