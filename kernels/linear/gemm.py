@@ -14,6 +14,8 @@ from tapgate.kernels.linear.operand import STEP_COLUMNS, Operand
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, inline, launch, pow2
 
+SHORT_ROWS = tl.constexpr(16 if INTERPRETED else 32)  # an expert's last tile takes this many, if they are enough
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -133,7 +135,12 @@ def matmul_kernel(
         words += mine.to(tl.int64) * EXPERT_WORDS
     if first < end:
         memory = (words, table, values, scales, out, out_stride, pairs)
-        _multiply_tile(memory, first, end, DECODE, ROW_WORDS, UNITS, OUTPUTS, PAIRS_PER_INPUT, ROWS, BLOCK, STEP)
+        if pairs is not None and end - first <= SHORT_ROWS:
+            _multiply_tile(
+                memory, first, end, DECODE, ROW_WORDS, UNITS, OUTPUTS, PAIRS_PER_INPUT, SHORT_ROWS, BLOCK, STEP
+            )
+        else:
+            _multiply_tile(memory, first, end, DECODE, ROW_WORDS, UNITS, OUTPUTS, PAIRS_PER_INPUT, ROWS, BLOCK, STEP)
 
 
 def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None) -> None:
