@@ -57,6 +57,8 @@ class Check:
 
     def judge_stage(self, index: int, device: str) -> Task:
         stage = self.plan.stages[index]
+        for evaluator in self.evaluators:
+            evaluator.prefetch(stage, self.chunks)
         for node, chunks in batches(stage, self.chunks, self.evaluators, device):
             yield from self._judge_node(stage, node, chunks)
         self._collect()

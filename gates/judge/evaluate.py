@@ -10,7 +10,7 @@ from tapgate.gates.judge.runs import Run
 from tapgate.gates.judge.shared_matmuls import Call
 from tapgate.gates.oracle.error.estimate import Estimate, concat
 from tapgate.gates.oracle.error.precision import Precision
-from tapgate.gates.oracle.graph.nodes import Context, Node, Role, Stage
+from tapgate.gates.oracle.graph.nodes import Context, Matmul, Node, Role, Stage
 from tapgate.gates.oracle.graph.order import in_order, rows_at_once
 from tapgate.gates.oracle.graph.timeline import RowChunk
 from tapgate.gates.oracle.weights import Weights
@@ -24,6 +24,13 @@ class Evaluator:
         self._values: dict[Input, Estimate] = {}
         self._uses = plan.uses.copy()
         self.order_in_doubt: dict[RowChunk, Tensor] = {}  # the rows of the last routing whose order is nearly tied
+
+    def prefetch(self, stage: Stage, chunks: Sequence[RowChunk]) -> None:
+        """Start fetching the matrices that the plan multiplies by in this stage."""
+        context = Context(self._weights, stage.layer, self.run.precision, chunks)
+        for node in stage.nodes:
+            if isinstance(node.compute, Matmul) and any((node.name, chunk) in self.plan.computed for chunk in chunks):
+                self._weights.prefetch(context.named(node.compute.matrix))
 
     def calls(
         self, stage: Stage, node: Node, chunks: Sequence[RowChunk], last_rows: Mapping[RowChunk, int] | None = None

@@ -12,6 +12,7 @@ _ENGINE_GATES = (*DEFAULT_GATES, "mutants")
 _GPU_TEST_FILES = (
     "tests/gates/judge/test_judge.py",
     "tests/gates/oracle/weights/test_checkpoints_on_gpu.py",
+    "tests/gates/oracle/weights/test_device_copies.py",
     "tests/gates/placement/test_placement_gate.py",
     "tests/gates/taps/test_taps_gate.py",
     "tests/model/generate/test_sampler.py",

@@ -41,6 +41,9 @@ class CheckpointSource:
     def experts(self, name: str, chosen: Tensor) -> Tensor:
         return self.read(name, chosen.cpu().numpy())
 
+    def prefetch(self, name: str) -> None:
+        """Nothing is fetched ahead."""
+
     def next_layer(self) -> None:
         """Nothing is kept."""
 

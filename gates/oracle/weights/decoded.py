@@ -1,5 +1,6 @@
 """A model's weights, decoded on demand and a part at a time."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tapgate.gates.oracle.weights.checkpoint import CheckpointSource
-from tapgate.gates.oracle.weights.dequant import dequantize
 from tapgate.gates.oracle.weights.gguf import Decoder, GgufSource
 from tapgate.gates.oracle.weights.source import WeightSource
 from tapgate.model.file import ModelFile
@@ -43,19 +43,28 @@ class Matrix:
 class Weights:
     """Hands out matrices in parts of bounded size, and keeps the most recent small ones."""
 
-    def __init__(self, model: ModelFile, device: str, decode: Decoder = dequantize, kept: int = 0) -> None:
-        """`decode` reads GGUF's types; a known fault of a decoder gives its own.
-
-        A tensor of up to `kept` weights is decoded whole, and stays decoded until others need its place.
-        """
+    def __init__(self, model: ModelFile, device: str, kept: int = 0) -> None:
+        """A tensor of up to `kept` weights is decoded whole, and stays decoded until others need its place."""
         self.model = model
         self.device = torch.device(device)
         self._at_once = AT_ONCE[self.device.type]
         self._whole_up_to, self._kept = max(kept, self._at_once), max(kept, KEPT)
         self._decoded: dict[str, Matrix] = {}
         self._source: WeightSource = (
-            CheckpointSource(model, device) if model.is_checkpoint else GgufSource(model, device, decode)
+            CheckpointSource(model, device) if model.is_checkpoint else GgufSource(model, device)
         )
+
+    def decoded_by(self, decode: Decoder) -> "Weights":
+        """A GGUF file's weights as a faulty decoder reads them."""
+        assert isinstance(self._source, GgufSource)
+        other = copy.copy(self)
+        other._source, other._decoded = self._source.decoded_by(decode), {}
+        return other
+
+    def prefetch(self, name: str) -> None:
+        """Say that this layer will multiply by a matrix. A small one is not worth fetching ahead."""
+        if not self._fits(name):
+            self._source.prefetch(name)
 
     def next_layer(self) -> None:
         self._source.next_layer()

@@ -22,6 +22,9 @@ class WeightSource(Protocol):
     def experts(self, name: str, chosen: Tensor) -> Tensor:
         """The matrices of the experts in `chosen`, a tensor on the device."""
 
+    def prefetch(self, name: str) -> None:
+        """A hint that all of a tensor will be read in this layer."""
+
     def next_layer(self) -> None:
         """Drop whatever was kept for the last layer."""
 

@@ -20,7 +20,6 @@ from tapgate.gates.judge.diagnose.signatures.fault import (
 from tapgate.gates.oracle import ops
 from tapgate.gates.oracle.error.estimate import Estimate
 from tapgate.gates.oracle.graph.nodes import Context, Node, Op, Stage
-from tapgate.gates.oracle.weights import Weights
 from tapgate.gates.oracle.weights.dequant import dequantize
 from tapgate.model.file import ModelFile
 from tapgate.model.spec import Spec
@@ -84,7 +83,7 @@ def _as_q4_k(skipped: range) -> Change:
         return dequantize(packed.unflatten(-1, (-1, _Q5_K_BYTES))[..., kept].flatten(-2), "Q4_K")
 
     def misread(right: Op, c: Context, *inputs: Estimate) -> Estimate:
-        return right(replace(c, weights=Weights(c.weights.model, str(c.weights.device), decode)), *inputs)
+        return right(replace(c, weights=c.weights.decoded_by(decode)), *inputs)
 
     def change(node: Node, stage: Stage, model: ModelFile) -> Node | None:
         matrices = f"blk.{stage.layer}.ffn_{node.op.removeprefix('ffn_moe_')}_exps.weight"
