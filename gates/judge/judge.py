@@ -31,7 +31,7 @@ BATCHES_SIDE_BY_SIDE = 2  # of rows: as many as one comparison with a reference 
 class Judge:
     """Holds taps to one model's oracle. It can be used again, and keeps a small model's decoded weights."""
 
-    GPU_BYTES = 3 << 30  # to leave free for it on a GPU; docs/method.md has its peak
+    GPU_BYTES = 7 << 29  # to leave free for it on a GPU; docs/method.md has its peak
 
     def __init__(self, model: ModelFile, device: str = "cpu", progress: Callable[[str], None] | None = None) -> None:
         self._spec, self._weights = model.spec, Weights(model, device)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager, suppress
 from ctypes.util import find_library
+from dataclasses import replace
 from pathlib import Path
 
 from triton.backends.nvidia.driver import CudaLauncher
@@ -19,6 +20,7 @@ from tapgate.model.engine.config import DEFAULT_DEPTH, EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
 from tapgate.model.generate.speculative import Decoder
+from tapgate.model.memory.plan import expert_blocks
 from tapgate.model.taps.stepper import Tapper
 from tapgate.tools.runner.compiling import compiling, launch_sampled_pass
 
@@ -36,6 +38,23 @@ def launch_passes(model: ModelFile) -> None:
         for slots in range(1, config.slots + 1):
             for depth in {0, config.depth}:
                 launch_sampled_pass(decoder, slots, depth)
+
+
+def launch_offloaded_passes(model: ModelFile) -> None:
+    """What the placement gate adds: experts that are read from the host, and from its smallest cache."""
+
+    def as_if_on_the_host(call: Launch, proceed: Callable[[Launch], None]) -> None:
+        """With no GPU, every buffer is on one device, so the launchers ask to prefetch the experts."""
+        if "FETCH" in call.keywords:
+            proceed(replace(call, keywords=call.keywords | {"FETCH": False}))
+
+    config = EngineConfig(ctx=256, depth=DEFAULT_DEPTH * model.spec.has_draft)
+    if expert_blocks(model, config) < 2:
+        return
+    with closing(Engine(model, config, INTERPRETER)) as engine, intercept(as_if_on_the_host):
+        launch_sampled_pass(Decoder(engine), 1, config.depth)
+    with closing(Engine(model, replace(config, n_cpu_moe=2, cached_experts=model.spec.experts), INTERPRETER)) as engine:
+        launch_sampled_pass(Decoder(engine), 1, config.depth)
 
 
 @contextmanager
@@ -62,8 +81,10 @@ def own_share(claims: Path) -> Iterator[None]:
 
 def main(capability: str, claims: str, *paths: str) -> None:
     with compiling(int(capability)) as kernels, own_share(Path(claims)), resident_limit(LARGE_GPU_PROGRAMS):
-        for path, draft in zip(paths[::2], paths[1::2], strict=True):
-            launch_passes(open_model(path, draft or None))
+        models = [open_model(path, draft or None) for path, draft in zip(paths[::2], paths[1::2], strict=True)]
+        for model in models:
+            launch_passes(model)
+        launch_offloaded_passes(models[0])
     if find_library("cuda"):  # Triton also builds a C module to launch each kernel, and links it to the driver
         for _, kernel in kernels:
             CudaLauncher(kernel.src, kernel.metadata)

@@ -17,8 +17,8 @@ from tapgate.tools.runner import precompile, process_pool
 
 GPU = Device("cuda:0", "a GPU")
 
-# Prints how many kernels the workers ask for, that count after a part of the taps gate with another config, and whether
-# the first two kernels are in the disk cache.
+# Prints how many kernels the workers ask for, that count after a part of the taps gate and after the placement gate's
+# run with a cache, and whether the first two kernels are in the disk cache.
 AFTERWARDS = """
 import triton
 from tapgate.gates.taps import bitwise
@@ -26,9 +26,10 @@ from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.config import EngineConfig
 from tapgate.model.engine.engine import Engine
 from tapgate.model.file import open_model
+from tapgate.model.generate.speculative import Decoder
 from tapgate.refsets.defaults import MODEL
-from tapgate.tools.runner.compiling import compiling
-from tapgate.tools.runner.compile_worker import launch_passes
+from tapgate.tools.runner.compiling import compiling, launch_sampled_pass
+from tapgate.tools.runner.compile_worker import launch_offloaded_passes, launch_passes
 
 asked, hits, do_compile = set(), [], triton.JITFunction._do_compile
 triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
@@ -40,7 +41,10 @@ def first_two(kernel, key, *rest):
 triton.JITFunction._do_compile = first_two
 with compiling(90):
     launch_passes(open_model(MODEL))
+    launch_offloaded_passes(open_model(MODEL))
     ahead = len(asked)
+    cached = EngineConfig(depth=2, chunk=256, n_cpu_moe=2, cached_experts=open_model(MODEL).spec.experts)
+    launch_sampled_pass(Decoder(Engine(open_model(MODEL), cached, INTERPRETER)), 1, 2)
     list(bitwise.clauses(Engine(open_model(MODEL), EngineConfig(ctx=67, slots=2, depth=4), INTERPRETER), 0))
 print(ahead, len(asked), *hits)
 """
