@@ -89,7 +89,8 @@ def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: Solv
     launch(
         delta_inputs_kernel, (channels // layer.dim, cdiv(count, block)), rows.projected, stride, layer.conv,
         layer.dt, layer.a, layer.eps, *history, *where, rows.convolved, rows.unit, rows.gates, int(tapped), count,
-        **layer.constants, CONV_WIDTH=conv_width, ROWS=block, moved=2 * rows.convolved.nbytes + rows.unit.nbytes,
+        **layer.constants, CONV_WIDTH=conv_width, ROWS=block,
+        moved=2 * rows.convolved.nbytes + tapped * rows.unit.nbytes,
     )  # fmt: skip
     chunked_delta_rule(layer, batch, rows, solved)
     launch(

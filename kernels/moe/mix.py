@@ -40,4 +40,4 @@ def mix_experts_kernel(
 def mix_experts(down: Tensor, shared: Tensor, r: Routing, routed_sum: Tensor, out: Tensor, tapped: bool = True) -> None:
     """out = the weighted sum of each row's experts, plus the gated shared expert. If `tapped`, routed_sum = the sum."""
     args = (down, r.weights, r.scale, shared, r.shared_weight, routed_sum, out, int(tapped))
-    launch_over_rows(mix_experts_kernel, out, *args, USED=r.used, passes=r.used + 3)
+    launch_over_rows(mix_experts_kernel, out, *args, USED=r.used, passes=r.used + 2 + tapped)

@@ -36,7 +36,7 @@ def swiglu_kernel(
 def swiglu(gate: Tensor, up: Tensor, out: Tensor, operand: Operand, tapped: bool = True) -> None:
     """out = silu(gate) * up. The two share a stride."""
     args = (gate, up, gate.stride(0), out, operand.values, operand.scales, int(tapped))
-    launch_over_rows(swiglu_kernel, out, *args, passes=3)
+    launch_over_rows(swiglu_kernel, out, *args, passes=2.5 + tapped)
 
 
 @triton.jit(do_not_specialize=["tapped", "count"])
@@ -72,7 +72,7 @@ def gated_norm(
 ) -> None:
     """out = rms_norm of each head of x, times silu(z)."""
     args = (x, gain, eps, z, z.stride(0), out, operand.values, operand.scales, int(tapped))
-    launch_over_rows(gated_norm_kernel, out, *args, DIM=len(gain), passes=3)
+    launch_over_rows(gated_norm_kernel, out, *args, DIM=len(gain), passes=2.5 + tapped)
 
 
 @inline
@@ -108,4 +108,4 @@ def gate_heads_kernel(
 def gate_heads(x: Tensor, projected: Tensor, head_dim: int, out: Tensor, operand: Operand, tapped: bool = True) -> None:
     """out = attention's output times the sigmoid of the gates in the query projection."""
     args = (x, projected, projected.stride(0), out, operand.values, operand.scales, int(tapped))
-    launch_over_rows(gate_heads_kernel, out, *args, DIM=head_dim, passes=3)
+    launch_over_rows(gate_heads_kernel, out, *args, DIM=head_dim, passes=2.5 + tapped)

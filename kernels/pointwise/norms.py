@@ -54,7 +54,7 @@ def norm(
 ) -> None:
     """out = rms_norm(x). With an addend, stream = x + addend is normed instead."""
     args = (x, addend, stream, gain, eps, out, operand.values, operand.scales, int(tapped))
-    launch_over_rows(norm_kernel, x, *args, passes=3)
+    launch_over_rows(norm_kernel, x, *args, passes=1.5 + 2 * (addend is not None) + tapped)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -17,12 +17,12 @@ def tile_indices(count: tl.tensor, ROWS: tl.constexpr, SPAN: tl.constexpr, PDL: 
     return tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1)[:, None], tl.arange(0, SPAN)[None, :]
 
 
-def launch_over_rows(kernel: Any, like: Tensor, *args: Any, passes: int, **constants: Any) -> None:
-    """Launch over the rows of `like`, which the kernel reads or writes `passes` times over."""
+def launch_over_rows(kernel: Any, like: Tensor, *args: Any, passes: float, **constants: Any) -> None:
+    """Launch over the rows of `like`, which the kernel reads or writes `passes` times over. Float16 counts half."""
     count, columns = like.shape
     span = constants.pop("SPAN", pow2(columns))
     rows = min(tiles.ROWWISE_ROWS, pow2(count), 2**20 // span)
     launch(
         kernel, (cdiv(count, rows),), *args, count, COLUMNS=columns, ROWS=rows, SPAN=span, **constants,
-        num_warps=min(max(span // 512, 1), 16), moved=passes * 4 * like.numel(),
+        num_warps=min(max(span // 512, 1), 16), moved=int(passes * 4 * like.numel()),
     )  # fmt: skip

@@ -6,6 +6,7 @@ from tapgate.gates.oracle import ops
 from tapgate.kernels.batch import commit, place, previous_rows
 from tapgate.kernels.moe.mix import mix_experts
 from tapgate.kernels.pointwise import gating, norms
+from tapgate.kernels.runtime.launch import intercept
 
 ROWS = 35
 OPERANDS = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -49,6 +50,15 @@ def test_swiglu_of_strided_and_extreme_inputs(b, dtype):
     out, operand = b.poison(ROWS, 96), b.operand(ROWS, 96, dtype)
     gating.swiglu(both[:, :96], both[:, 96:192], out, operand)
     assert_written(out, operand, ops.swiglu(both[:, :96].double(), both[:, 96:192].double()))
+
+
+@pytest.mark.parametrize("tapped", [False, True])
+def test_a_profile_is_charged_for_a_tap_only_if_it_is_written(b, tapped):
+    gate, up, out, operand = *b.normal(2, ROWS, 96), b.poison(ROWS, 96), b.operand(ROWS, 96, torch.float16)
+    charged = []
+    with intercept(lambda call, proceed: (charged.append(call.moved), proceed(call))):
+        gating.swiglu(gate, up, out, operand, tapped)
+    assert charged == [gate.nbytes + up.nbytes + operand.values.nbytes + 4 * int(out.isfinite().sum())]
 
 
 def test_gated_norm_works_by_head(b):
