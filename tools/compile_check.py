@@ -13,14 +13,11 @@ import click
 import joblib
 
 from tapgate.kernels.runtime.launch import Launch, intercept
-from tapgate.model.device import INTERPRETER
 from tapgate.model.engine.config import EngineConfig
-from tapgate.model.engine.engine import Engine
 from tapgate.model.file import ModelFile, open_model
 from tapgate.model.files.gguf.types import TYPES
-from tapgate.model.generate.speculative import Decoder
 from tapgate.tools.fixture import PRESETS, Recipe, resized, write_fixture
-from tapgate.tools.runner.compiling import compiling, launch_sampled_pass
+from tapgate.tools.runner.compiling import compiling, launch_one_slot
 
 # The most that one block may use, by compute capability.
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -37,7 +34,7 @@ def full_width_model(path: Path, kind: str | None) -> ModelFile:
 
 def launch_everything(model: ModelFile, cached: bool) -> None:
     config = EngineConfig(ctx=256, depth=2, n_cpu_moe=int(cached), cached_experts=cached * model.spec.experts)
-    launch_sampled_pass(Decoder(Engine(model, config, INTERPRETER)), 1, config.depth)
+    launch_one_slot(model, config)
 
 
 @contextmanager

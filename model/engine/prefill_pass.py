@@ -83,6 +83,7 @@ class PrefillPass(Pass):
 
     def head(self, head: Packed, logits: Tensor) -> Tensor:
         """Only the last row's logits are needed, and the decode kernel is the quick way to one row."""
+        # The draft reads the last norm's result, which an untapped pass has not yet written.
         norms.norm(self.s.stream, self._last.gain, self.spec.eps, self._last.out, self._input)
         normed = Normed(self.s.buffers["input"], self.s.buffers["squares"], self.spec.eps)
         deferred_norm.enter(self.s.stream[-1:], self._last.gain, normed)

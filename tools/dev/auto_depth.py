@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from statistics import harmonic_mean
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -49,7 +50,7 @@ def main(model: ModelFile, device: str, tokens: int, repeats: int, rates: Sequen
 
     length = tokens + 2 * (DEFAULT_DEPTH + 1)
     config = EngineConfig(ctx=SHALLOW_PROMPT + length + DEFAULT_DEPTH, depth=choose_depth(model, DEFAULT_DEPTH)[0])
-    budget = MemoryBudget(memory["gpu_memory"], memory["host_memory"], memory["n_cpu_moe"], memory["expert_cache"])
+    budget = MemoryBudget.of(SimpleNamespace(**memory))
     decoder = Decoder(Engine(model, place(model, config, budget, chosen).config, chosen))
     if chosen.is_gpu:
         decoder.warm_up(GREEDY, 1, AutoDepth(DEFAULT_DEPTH))

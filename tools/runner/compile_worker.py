@@ -22,7 +22,7 @@ from tapgate.model.file import ModelFile, open_model
 from tapgate.model.generate.speculative import Decoder
 from tapgate.model.memory.plan import expert_blocks
 from tapgate.model.taps.stepper import Tapper
-from tapgate.tools.runner.compiling import compiling, launch_sampled_pass
+from tapgate.tools.runner.compiling import compiling, launch_one_slot, launch_sampled_pass
 
 LARGE_GPU_PROGRAMS = 1024  # a GEMV's form can depend on how many programs the GPU runs at once
 
@@ -51,10 +51,9 @@ def launch_offloaded_passes(model: ModelFile) -> None:
     config = EngineConfig(ctx=256, depth=DEFAULT_DEPTH * model.spec.has_draft)
     if expert_blocks(model, config) < 2:
         return
-    with closing(Engine(model, config, INTERPRETER)) as engine, intercept(as_if_on_the_host):
-        launch_sampled_pass(Decoder(engine), 1, config.depth)
-    with closing(Engine(model, replace(config, n_cpu_moe=2, cached_experts=model.spec.experts), INTERPRETER)) as engine:
-        launch_sampled_pass(Decoder(engine), 1, config.depth)
+    with intercept(as_if_on_the_host):
+        launch_one_slot(model, config)
+    launch_one_slot(model, replace(config, n_cpu_moe=2, cached_experts=model.spec.experts))
 
 
 @contextmanager

@@ -1,13 +1,17 @@
 """Compiling an engine's kernels for a GPU that is not there."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 
 from tapgate.kernels.runtime.launch import Launch, intercept
+from tapgate.model.device import INTERPRETER
+from tapgate.model.engine.config import EngineConfig
+from tapgate.model.engine.engine import Engine
+from tapgate.model.file import ModelFile
 from tapgate.model.generate.sampling_params import Sampling
 from tapgate.model.generate.speculative import Decoder, NotFinite
 
@@ -50,3 +54,9 @@ def launch_sampled_pass(decoder: Decoder, slots: int, depth: int) -> None:
         decoder.start(slot, [1, 2, 3], Sampling(temperature=1.0, top_k=0))
     with suppress(NotFinite):
         decoder.step({slot: decoder.kind_for(slot, depth) for slot in range(slots)}, depth)
+
+
+def launch_one_slot(model: ModelFile, config: EngineConfig) -> None:
+    """`launch_sampled_pass` at the full depth, on an engine of its own."""
+    with closing(Engine(model, config, INTERPRETER)) as engine:
+        launch_sampled_pass(Decoder(engine), 1, config.depth)

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -163,7 +164,7 @@ def _measure(
     from tapgate.tools.bench import gpu, suite
     from tapgate.tools.bench.type_rates import type_rates
 
-    budget = MemoryBudget(flags["gpu_memory"], flags["host_memory"], flags["n_cpu_moe"], flags["expert_cache"])
+    budget = MemoryBudget.of(SimpleNamespace(**flags))
     llama = _llama(model, device, work, flags)
     engines = {} if flags["types"] else suite.place_engines(model, work, budget, device)
     offloads = suite.llama_offloads(model, work, budget, device) if llama else []
