@@ -1,6 +1,5 @@
 """GEMM for prefill: float16 tensor-core operands and float32 sums. Weights are decoded in registers."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from tapgate.kernels.formats.fields import Weights
 from tapgate.kernels.formats.packed import Packed
-from tapgate.kernels.linear.operand import STEP_COLUMNS, Operand
+from tapgate.kernels.linear.operand import Operand, step_columns
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, inline, launch, pow2
 
@@ -154,6 +153,6 @@ def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None
         DECODE=matrix.decode, ROW_WORDS=matrix.row_words, UNITS=matrix.units, OUTPUTS=outputs,
         EXPERTS=experts, EXPERT_SPAN=pow2(experts), EXPERT_WORDS=matrix.expert_words(experts),
         PAIRS_PER_INPUT=count // len(x.values), ROWS=tile.rows, BLOCK=tile.outputs,
-        STEP=math.gcd(matrix.columns, STEP_COLUMNS.value) // 32, num_warps=tile.warps, num_stages=tile.stages,
+        STEP=step_columns(matrix.columns) // 32, num_warps=tile.warps, num_stages=tile.stages,
         moved=matrix.nbytes // experts * min(experts, count) + x.values.nbytes + 4 * out.numel(),
     )  # fmt: skip

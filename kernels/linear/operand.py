@@ -8,8 +8,10 @@ a time, in *pair order*: the first two values of each unit, then the next two of
 pairs from four threads in turn, so each thread can feed it from the one unit that it decoded.
 """
 
+import math
 from dataclasses import dataclass
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -29,10 +31,16 @@ def plane_order(column: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     return column % 8 * (COLUMNS // 8) + column // 8
 
 
+@triton.constexpr_function
+def step_columns(columns: int) -> int:
+    """A step of the GEMM is a power of two that divides a row."""
+    return math.gcd(columns, STEP_COLUMNS.value)
+
+
 @inline
 def pair_order(x: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Rows [n, span] of `COLUMNS` values and then padding. A step is the largest power of two that divides a row."""
-    STEP: tl.constexpr = min(COLUMNS & -COLUMNS, STEP_COLUMNS)
+    """Rows [n, span] of `COLUMNS` values and then padding."""
+    STEP: tl.constexpr = step_columns(COLUMNS)
     pairs = tl.reshape(x, (x.numel // STEP, STEP // 32, 16, 2))
     return tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), x.shape)
 
