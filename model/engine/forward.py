@@ -69,7 +69,7 @@ def run_block(p: "Pass", block: Block, after: Norm) -> None:
     if block.experts:
         p.experts(block.experts, block.ffn_out, after)
     else:
-        swiglu(s.ffn.gate, s.ffn.up, s.ffn.swiglu, p.operand(p.spec.ffn_width))
+        swiglu(s.ffn.gate, s.ffn.up, s.ffn.swiglu, p.operand(p.spec.ffn_width), tapped)
         p.into_stream(block.ffn_out, s.ffn_out, s.middle, s.stream, after)
     if tapped:
         p.probe.record(block.index, ffn_taps(p.spec, s))

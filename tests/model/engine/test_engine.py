@@ -34,6 +34,17 @@ def test_the_chunk_size_changes_logits_only_by_rounding_and_a_rerun_not_at_all(m
     assert (whole - split).norm() < 1e-2 * whole.norm()
 
 
+@pytest.mark.parametrize("path", ["prefill", "decode"])
+def test_a_dense_ffn_writes_its_swiglu_tap_only_when_tapped(tmp_path, device, path):
+    engine = Engine(tiny_model(tmp_path / "dense.gguf", experts=0), EngineConfig(ctx=8), device)
+    tapper, tap = Tapper(engine), engine.buffers["swiglu"].fill_(torch.nan)
+    untapped = tapper.trunk(0, [5], path, tapped=False)["result_output"].clone()
+    assert tap.isnan().all()
+    engine.reset(0)
+    assert torch.equal(tapper.trunk(0, [5], path)["result_output"], untapped)
+    assert tap[0].isfinite().all()
+
+
 @pytest.mark.parametrize(
     ("tokens", "cause"), [([], "empty"), ([3, 512], "token 512"), ([-1], "token -1"), ([1] * 9, "context of 8")]
 )
