@@ -14,12 +14,12 @@ from tapgate.model.memory.available import CannotPin, OutOfMemory
 from tapgate.model.memory.placement import LEAST_CHUNK, MemoryBudget, Placement, UnderFloor
 from tapgate.model.memory.units import exact_size, format_size
 
-GPU_SETUP, INTERPRETER_SETUP = EngineConfig(depth=2, chunk=LEAST_CHUNK), EngineConfig(ctx=32, depth=1, chunk=4)
+GPU_CONFIG, INTERPRETER_CONFIG = EngineConfig(depth=2, chunk=LEAST_CHUNK), EngineConfig(ctx=32, depth=1, chunk=4)
 
 
 def run_config(request: Request) -> EngineConfig:
     """One slot, and a chunk that placement never shortens, so that all runs cut the prompt alike."""
-    config = GPU_SETUP if request.device.is_gpu else INTERPRETER_SETUP
+    config = GPU_CONFIG if request.device.is_gpu else INTERPRETER_CONFIG
     depth, _ = choose_depth(request.model, request.depth, config.depth)
     return replace(config, ctx=request.ctx or config.ctx, depth=depth)
 

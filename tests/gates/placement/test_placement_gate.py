@@ -83,7 +83,7 @@ def test_refusals_of_two_slots_are_not_passed_unless_two_were_measured(asked, no
 
 def test_the_host_floor_run_offloads_at_a_gpus_context_too(asked, no_passes):
     """There a second slot is larger than all of a small model's experts."""
-    cache = runs.RunCache(replace(asked, ctx=runs.GPU_SETUP.ctx, depth=runs.GPU_SETUP.depth))
+    cache = runs.RunCache(replace(asked, ctx=runs.GPU_CONFIG.ctx, depth=runs.GPU_CONFIG.depth))
     assert set(verdicts(gate.host_floor_clauses(cache)).values()) == {"pass"}
     run = cache.with_slots(1)
     assert run.held.host == run.held.experts[0] == host_interval(asked.model, cache.config).low > 0

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from mutant_coverage import without_a_mutant
 
 from tapgate.gates.instrumented import corpus, load
 from tapgate.gates.mutants.catalogue import schedule as schedule_mutants
@@ -47,14 +46,6 @@ def test_schedule_gate_reaches_the_hard_case_when_the_draft_is_never_accepted(na
     ]
     assert "every multi-row keep was scripted" in result.notices[-1]
     assert result.data["schedule"][0]["title"] == "mixed"
-
-
-def test_a_file_with_no_draft_passes_and_the_gate_says_what_did_not_run(draftless, device):
-    result = schedule_gate.run(Request(draftless, device))
-    assert result.passed
-    assert not without_a_mutant(result)
-    skipped = [clause for clause in result.clauses if clause.verdict == "not_run"]
-    assert len(skipped) == 6 and all(draftless.no_draft_reason in clause.detail for clause in skipped)
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2, 8])

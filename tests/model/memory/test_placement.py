@@ -23,12 +23,12 @@ from tapgate.model.memory.placement import (
 from tapgate.tools.fixture import tiny_model
 
 GIB = 1 << 30
-SETUPS = st.builds(EngineConfig, st.integers(1, 300_000) | st.integers(1, 600), st.integers(1, 9), st.integers(0, 7))
+CONFIGS = st.builds(EngineConfig, st.integers(1, 300_000) | st.integers(1, 600), st.integers(1, 9), st.integers(0, 7))
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 @seeded
-@given(SETUPS, st.sampled_from(["ctx", "slots", "depth"]), st.integers(1, 5000), st.integers(0, 4 << 20))
+@given(CONFIGS, st.sampled_from(["ctx", "slots", "depth"]), st.integers(1, 5000), st.integers(0, 4 << 20))
 def test_floors_never_fall(small, config, axis, growth, spare):
     larger = replace(config, **{axis: getattr(config, axis) + (growth if axis == "ctx" else 1)})
     gpu_budget = gpu_floor(small, config) + spare
@@ -37,7 +37,7 @@ def test_floors_never_fall(small, config, axis, growth, spare):
 
 
 @seeded
-@given(SETUPS, st.integers(0, 2 << 20) | st.integers(0, 300 << 20), st.integers(0, 1 << 20), st.integers(0, 1 << 20))
+@given(CONFIGS, st.integers(0, 2 << 20) | st.integers(0, 300 << 20), st.integers(0, 1 << 20), st.integers(0, 1 << 20))
 def test_a_placement_fits_its_budget_and_keeps_what_was_asked(small, config, spare, host_spare, reserve):
     gpu_budget = gpu_floor(small, config) + spare
     host_budget = host_floor(small, config, gpu_budget) + host_spare
@@ -61,7 +61,7 @@ def remedied(config, budget, remedy):
 
 
 @seeded
-@given(SETUPS, st.floats(0, 1), st.none() | st.integers(0, 2 << 20), st.none() | st.integers(0, 4))
+@given(CONFIGS, st.floats(0, 1), st.none() | st.integers(0, 2 << 20), st.none() | st.integers(0, 4))
 def test_all_that_a_refusal_offers_fits(small, config, share, host_budget, n_cpu_moe):
     floor = gpu_floor(small, config, n_cpu_moe)
     budget = MemoryBudget(min(floor - 1, int(floor * share**0.1)), host_budget, n_cpu_moe)
@@ -112,7 +112,7 @@ def test_the_machine_sets_the_budgets_that_are_not_given(small, monkeypatch):
 
 @seeded
 @given(
-    SETUPS, st.integers(0, 2 << 20) | st.integers(0, 300 << 20), st.integers(0, 2 << 20), st.none() | st.integers(0, 4)
+    CONFIGS, st.integers(0, 2 << 20) | st.integers(0, 300 << 20), st.integers(0, 2 << 20), st.none() | st.integers(0, 4)
 )
 def test_an_expert_cache_fits_wherever_a_run_without_one_does(small, config, spare, host_spare, n_cpu_moe):
     gpu_budget = gpu_floor(small, config, n_cpu_moe) + spare
