@@ -1,7 +1,8 @@
 """Time `--mtp auto` beside each fixed depth, with proposals that are scripted to be right at a given rate."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import harmonic_mean
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ if TYPE_CHECKING:  # this imports Triton, which has to wait until the device is 
     from tapgate.model.generate.speculative import Decoder
 
 RATES = (0.1, 0.3, 0.5, 0.7, 0.9)
+FAR_BEHIND = 0.8  # a fixed depth that falls under this share of the best one's speed is sampled no further
 
 
 def tokens_per_second(decoder: "Decoder", text: Sequence[int], right: float, depth: int | None, seed: int) -> float:
@@ -33,6 +35,17 @@ def tokens_per_second(decoder: "Decoder", text: Sequence[int], right: float, dep
     tokens = len(text) - SHALLOW_PROMPT - 2 * (DEFAULT_DEPTH + 1)  # the last passes may overrun
     sample = decode_sample(decoder, AutoDepth(DEFAULT_DEPTH) if depth is None else depth, tokens)
     return sample.tokens / sample.seconds
+
+
+def mean_rates(sample: Callable[[int | None, int], float], repeats: int) -> list[float]:
+    """Of each fixed depth, and then of auto. They take turns, so that any drift in the machine meets them all."""
+    depths = range(DEFAULT_DEPTH + 1)
+    rates = {depth: [sample(depth, 0)] for depth in (*depths, None)}
+    for seed in range(1, repeats):
+        means = [harmonic_mean(rates[depth]) for depth in depths]
+        for depth in (*(depth for depth in depths if means[depth] >= FAR_BEHIND * max(means)), None):
+            rates[depth].append(sample(depth, seed))
+    return [harmonic_mean(each) for each in rates.values()]
 
 
 @click.command(cls=NamedErrors, help=__doc__)
@@ -59,10 +72,7 @@ def main(model: ModelFile, device: str, tokens: int, repeats: int, rates: Sequen
     text = [*greedy.prompt, *greedy.tokens]
     click.echo(f"Tokens/s on {chosen.description}: the rate, depths 0 to {DEFAULT_DEPTH}, auto, and auto over the best")
     for right in rates:
-        *fixed, auto = (
-            harmonic_mean([tokens_per_second(decoder, text, right, depth, seed) for seed in range(repeats)])
-            for depth in (*range(DEFAULT_DEPTH + 1), None)
-        )
+        *fixed, auto = mean_rates(partial(tokens_per_second, decoder, text, right), repeats)
         click.echo(f"{right:4.0%}{''.join(f'{rate:9.1f}' for rate in (*fixed, auto))}{auto / max(fixed):8.1%}")
 
 

@@ -27,3 +27,14 @@ def test_proposals_are_right_as_scripted_at_every_depth(tmp_path, device, monkey
     assert all(sample.drafted == sample.accepted > 0 for sample in always)
     *fixed, auto, share = (float(word.rstrip("%")) for word in done.stdout.splitlines()[-1].split()[1:])
     assert len(fixed) == 4 and share == pytest.approx(100 * auto / max(fixed), abs=0.05)
+
+
+def test_only_auto_and_the_depths_that_could_be_best_are_sampled_again():
+    speeds, taken = {0: 100.0, 1: 90.0, 2: 70.0, 3: 50.0, None: 10.0}, []
+
+    def sample(depth, seed):
+        taken.append((depth, seed))
+        return speeds[depth] / (1 + 2 * seed)
+
+    assert auto_depth.mean_rates(sample, 2) == pytest.approx([50, 45, 70, 50, 5])
+    assert taken[5:] == [(0, 1), (1, 1), (None, 1)]
