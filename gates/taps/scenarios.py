@@ -94,11 +94,11 @@ def across_boundaries(writer: StepWriter, edges: TileEdges) -> list[EngineStep]:
     astride(first_split)
     writer.restart()
     rows = tile_crossing_rows(edges)
-    writer.prefill(rows, repeated=min(rows - 4, 2 * edges.expert_rows))
+    writer.prefill(rows, repeated=min(rows - 4, edges.expert_rows + edges.expert_rows // 4 + 1))
     for position in later_splits:
         if writer.length > position - 2:
             writer.restart()
-        writer.prefill(position - 2 - writer.length - edges.expert_rows - 3, tapped=False)
+        writer.prefill(position - 2 - writer.length - edges.query_rows - 3, tapped=False)
         writer.prefill(position - 2 - writer.length, fill_kv=True)
         astride(position)
     return writer.steps
@@ -106,13 +106,13 @@ def across_boundaries(writer: StepWriter, edges: TileEdges) -> list[EngineStep]:
 
 def tile_crossing_rows(edges: TileEdges) -> int:
     """Rows of a chunk that ends part of the way into a further tile."""
-    return edges.prefill_rows + edges.expert_rows // 4 + 1
+    return edges.prefill_rows + edges.query_rows // 4 + 1
 
 
 def at_the_end_of(writer: StepWriter, edges: TileEdges, length: int) -> list[EngineStep]:
     """A prompt that is tapped only at its end, then decode rows up to the last position of `length`."""
     wide = edges.decode_rows + 1
-    writer.prefill(length - wide - edges.expert_rows - 3, tapped=False)
+    writer.prefill(length - wide - edges.query_rows - 3, tapped=False)
     writer.prefill(length - wide - writer.length)
     writer.propose()
     writer.decode(wide)

@@ -13,7 +13,7 @@ from tapgate.kernels.linear.operand import Operand, step_columns
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, inline, launch, pow2
 
-SHORT_ROWS = tl.constexpr(16 if INTERPRETED else 32)  # an expert's last tile takes this many, if they are enough
+LEAST_ROWS = 16 if INTERPRETED else 32  # of an expert's tile
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,15 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def heights(self, routed: bool) -> tuple[int, ...]:
+        """Experts get uneven shares of a chunk, so each of their tiles takes the least height that holds its rows."""
+        least = LEAST_ROWS if routed else self.rows
+        return tuple(least << doublings for doublings in range((self.rows // least).bit_length()))
 
-def tile_for(matrix: Packed, routed: bool) -> Tile:
-    """More rows spread the cost of decoding, as far as shared memory and an expert's share of the rows allow."""
-    rows = tiles.EXPERT_ROWS if routed else tiles.MATMUL_ROWS
+
+def tile_for(matrix: Packed) -> Tile:
+    """More rows spread the cost of decoding, as far as shared memory allows."""
+    rows = tiles.MATMUL_ROWS
     if INTERPRETED:
         return Tile(512, rows, 1, 1)
     if matrix.bits_per_weight >= 16:
@@ -113,11 +118,12 @@ def matmul_kernel(
     EXPERT_SPAN: tl.constexpr,
     EXPERT_WORDS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
-    ROWS: tl.constexpr,
+    HEIGHTS: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """With `pairs`, a tile holds rows of one expert; the grid is sized for the most tiles that there can be."""
+    ROWS: tl.constexpr = HEIGHTS[len(HEIGHTS) - 1]
     tile = tl.program_id(1)
     if pairs is None:
         first, end = tile * ROWS, count
@@ -132,27 +138,25 @@ def matmul_kernel(
         if entry_of is not None:
             mine = tl.load(entry_of + tl.minimum(mine, EXPERTS - 1))
         words += mine.to(tl.int64) * EXPERT_WORDS
-    if first < end:
-        memory = (words, table, values, scales, out, out_stride, pairs)
-        if pairs is not None and end - first <= SHORT_ROWS:
+    memory, rows = (words, table, values, scales, out, out_stride, pairs), tl.minimum(end - first, ROWS)
+    for i in tl.static_range(len(HEIGHTS)):
+        if (rows > (HEIGHTS[i - 1] if i else 0)) & (rows <= HEIGHTS[i]):
             _multiply_tile(
-                memory, first, end, DECODE, ROW_WORDS, UNITS, OUTPUTS, PAIRS_PER_INPUT, SHORT_ROWS, BLOCK, STEP
+                memory, first, end, DECODE, ROW_WORDS, UNITS, OUTPUTS, PAIRS_PER_INPUT, HEIGHTS[i], BLOCK, STEP
             )
-        else:
-            _multiply_tile(memory, first, end, DECODE, ROW_WORDS, UNITS, OUTPUTS, PAIRS_PER_INPUT, ROWS, BLOCK, STEP)
 
 
 def matmul(matrix: Packed, x: Operand, out: Tensor, groups: Groups | None = None) -> None:
     """out = x times the matrix. With `groups`, `out` has a row for each pair, and `x` one for each pair or row."""
     count, outputs = out.shape
-    experts, tile = matrix.rows // outputs, tile_for(matrix, routed=groups is not None)
+    experts, tile = matrix.rows // outputs, tile_for(matrix)
     row_tiles = cdiv(count, tile.rows) + min(experts, count) - 1
     launch(
         matmul_kernel, (cdiv(outputs, tile.outputs), row_tiles), matrix.source, matrix.table, x.values, x.scales,
         out, out.stride(0), groups and groups.pairs, groups and groups.sizes, matrix.entry_of, count,
         DECODE=matrix.decode, ROW_WORDS=matrix.row_words, UNITS=matrix.units, OUTPUTS=outputs,
         EXPERTS=experts, EXPERT_SPAN=pow2(experts), EXPERT_WORDS=matrix.expert_words(experts),
-        PAIRS_PER_INPUT=count // len(x.values), ROWS=tile.rows, BLOCK=tile.outputs,
+        PAIRS_PER_INPUT=count // len(x.values), HEIGHTS=tile.heights(routed=groups is not None), BLOCK=tile.outputs,
         STEP=step_columns(matrix.columns) // 32, num_warps=tile.warps, num_stages=tile.stages,
         moved=matrix.nbytes // experts * min(experts, count) + x.values.nbytes + 4 * out.numel(),
     )  # fmt: skip

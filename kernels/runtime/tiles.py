@@ -4,8 +4,7 @@ from tapgate.kernels.runtime.buffer_sizes import DELTA_TILE, GPU_SPLITS
 from tapgate.kernels.runtime.launch import INTERPRETED
 
 DECODE_ROWS = 4  # rows that share one read of the weights; a wider pass takes several tiles
-MATMUL_ROWS = 32 if INTERPRETED else 256  # prefill rows in a matmul tile
-EXPERT_ROWS = 32 if INTERPRETED else 128  # rows of one expert in such a tile
+MATMUL_ROWS = 32 if INTERPRETED else 256  # prefill rows in a matmul tile, which for routed experts are one expert's
 ROWWISE_ROWS = 32 if INTERPRETED else 1  # rows in a program of the norms and activations
 DELTA_ROWS = DELTA_TILE  # rows that the chunked delta rule solves at once
 QUERY_ROWS = 32 if INTERPRETED else 128  # prefill attention

@@ -4,7 +4,7 @@ from kernel_bench import EPS, F16, assert_close, from_planes, read, to_planes
 
 from tapgate.gates.oracle import ops
 from tapgate.kernels.linear import gemv
-from tapgate.kernels.linear.gemm import Groups, matmul
+from tapgate.kernels.linear.gemm import Groups, matmul, tile_for
 from tapgate.kernels.linear.gemv import project, project_into_stream
 from tapgate.kernels.moe.buffers import FfnBuffers
 from tapgate.kernels.moe.down import experts_down
@@ -96,7 +96,7 @@ def test_matmul_survives_rows_outside_float16(b, kind, width):
 
 
 def test_grouped_matmul_gives_each_pair_its_expert(b):
-    rows, experts, used = tiles.EXPERT_ROWS + 9, 5, 2
+    rows, experts, used = tiles.MATMUL_ROWS + 9, 5, 2
     packed, weights = b.matrix("Q4_K", experts * 40, 256)
     logits = b.normal(rows, experts + 1)
     logits[:, 3], logits[:, 1] = 9.0, -9.0  # more than a tile of rows, and none
@@ -109,6 +109,18 @@ def test_grouped_matmul_gives_each_pair_its_expert(b):
     assert groups.sizes[1] == 0 and groups.sizes[3] == rows
     expected = torch.einsum("rknw,rw->rkn", weights.view(experts, 40, 256)[r.chosen.long()], read(operand))
     assert_close(out, expected.flatten(0, 1), F16)
+
+
+def test_grouped_matmul_takes_experts_at_and_just_past_each_tile_height(b):
+    heights = tile_for(b.matrix("Q4_K", 1, 256)[0]).heights(routed=True)
+    sizes = [size for height in heights for size in (height, height + 1)]
+    rows, (packed, weights) = sum(sizes), b.matrix("Q4_K", len(sizes) * 40, 256)
+    pairs, operand, out = b.normal(rows).argsort().int(), b.operand(rows, 256, torch.float16), b.poison(rows, 40)
+    norm(b.normal(rows, 256), b.normal(256), EPS, b.poison(rows, 256), operand)
+    matmul(packed, operand, out, Groups(pairs, b.ints(sizes)))
+    assert len(heights) > 1
+    for own, matrix in zip(pairs.long().split(sizes), weights.split(40), strict=True):
+        assert_close(out[own], read(operand)[own] @ matrix.half().double().T)
 
 
 def test_routing_breaks_ties_low_and_never_leaves_the_experts(b):

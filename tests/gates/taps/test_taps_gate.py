@@ -27,7 +27,7 @@ from tapgate.tools.cli import main
 from tapgate.tools.fixture import tiny_model
 
 SMALL = {"width": 64, "vocab": 288, "head_dim": 32, "rope_dims": 16, "delta_dim": 32, "types": "Q8_0"}
-EDGES = TileEdges(decode_rows=2, prefill_rows=4, expert_rows=2, positions=(8, 16), delta_rows=1)
+EDGES = TileEdges(decode_rows=2, prefill_rows=4, expert_rows=2, query_rows=2, positions=(8, 16), delta_rows=1)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from tapgate.refsets.store.reader import open_set
 from tapgate.tools.false_alarms import prompts
 
 SPEC = embedded().spec
-GPU = TileEdges(decode_rows=4, prefill_rows=512, expert_rows=128, positions=(64, 4096), delta_rows=32)
+GPU = TileEdges(decode_rows=4, prefill_rows=512, expert_rows=256, query_rows=128, positions=(64, 4096), delta_rows=32)
 
 
 @pytest.mark.parametrize("edges", [tile_edges(SPEC), GPU, replace(GPU, prefill_rows=4096)])
@@ -28,7 +28,7 @@ def test_tapped_steps_cross_every_boundary(edges):
         chunks = [step for step in tapped if step.prefill]
         decodes = [step for step in tapped if not step.prefill]
         assert {step.fill_kv for step in chunks} == {False, graph == "draft"}
-        assert any(step.rows > edges.prefill_rows and step.rows % edges.expert_rows for step in chunks)
+        assert any(step.rows > edges.prefill_rows and step.rows % edges.query_rows for step in chunks)
         assert any(step.tokens.count(step.tokens[0]) > edges.expert_rows for step in chunks)
         assert any(step.start and step.rows < SPEC.conv_width - 1 for step in chunks)
         for position in edges.positions:
