@@ -11,6 +11,23 @@ from torch import Tensor
 from tapgate.kernels.linear.operand import Operand, emit
 from tapgate.kernels.pointwise.math import rms_norm
 from tapgate.kernels.pointwise.rows import launch_over_rows, tile_indices
+from tapgate.kernels.runtime.launch import inline
+
+
+@inline
+def add_and_norm(
+    x: tl.tensor, memory: tl.tuple, tapped: tl.tensor, row: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    """The end of a kernel that holds whole rows `x`, with zeros past their end. See `norm`."""
+    addend, stream, gain, eps, out, values, scales = memory
+    at, inside = row * COLUMNS + column, column < COLUMNS
+    if addend is not None:
+        x += tl.load(addend + at, mask=inside, other=0.0)
+        tl.store(stream + at, x, mask=inside)
+    normed = rms_norm(x, tl.load(gain + column, mask=inside, other=0.0), eps, COLUMNS)
+    if tapped:
+        tl.store(out + at, normed, mask=inside)
+    emit(values, scales, row, column, normed, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["tapped", "count"])
@@ -31,15 +48,8 @@ def norm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     row, column = tile_indices(count, ROWS, SPAN, PDL)
-    at, inside = row * COLUMNS + column, column < COLUMNS
-    total = tl.load(x + at, mask=inside, other=0.0)
-    if addend is not None:
-        total += tl.load(addend + at, mask=inside, other=0.0)
-        tl.store(stream + at, total, mask=inside)
-    normed = rms_norm(total, tl.load(gain + column, mask=inside, other=0.0), eps, COLUMNS)
-    if tapped:
-        tl.store(out + at, normed, mask=inside)
-    emit(values, scales, row, column, normed, COLUMNS)
+    rows = tl.load(x + row * COLUMNS + column, mask=column < COLUMNS, other=0.0)
+    add_and_norm(rows, (addend, stream, gain, eps, out, values, scales), tapped, row, column, COLUMNS)
 
 
 def norm(

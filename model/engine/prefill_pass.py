@@ -34,9 +34,12 @@ class PrefillPass(Pass):
     def _input(self) -> Operand:
         return self._half("input", self.s.count, self.spec.width)
 
-    def _norm(self, x: Tensor, norm: Norm, addend: Tensor | None = None, total: Tensor | None = None) -> None:
+    def _start(self, norm: Norm) -> Operand:
         self._last = norm
-        norms.norm(x, norm.gain, self.spec.eps, norm.out, self._input, addend, total, self._tapped)
+        return self._input
+
+    def _norm(self, x: Tensor, norm: Norm, addend: Tensor | None = None, total: Tensor | None = None) -> None:
+        norms.norm(x, norm.gain, self.spec.eps, norm.out, self._start(norm), addend, total, self._tapped)
 
     def enter(self, norm: Norm) -> None:
         self._norm(self.s.stream, norm)
@@ -78,8 +81,10 @@ class PrefillPass(Pass):
         matmul(routed.up, self._input, s.routed.up, groups)
         gating.swiglu(s.routed.gate, s.routed.up, s.routed.swiglu, inner, self._tapped)
         matmul(routed.down, inner, s.routed.down, groups)
-        mix_experts(s.routed.down, s.ffn.down, s.routing, s.routed_sum, s.ffn_out, self._tapped)
-        self._norm(s.ffn_out, after, s.middle, s.stream)
+        mix_experts(
+            s.routed.down, s.ffn.down, s.routing, s.routed_sum, s.ffn_out, s.middle, s.stream,
+            after.gain, self.spec.eps, after.out, self._start(after), self._tapped,
+        )  # fmt: skip
 
     def head(self, head: Packed, logits: Tensor) -> Tensor:
         """Only the last row's logits are needed, and the decode kernel is the quick way to one row."""

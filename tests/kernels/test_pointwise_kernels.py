@@ -76,15 +76,24 @@ def test_gate_heads_takes_the_second_half_of_each_head(b):
     assert_written(out, operand, x * projected.double().view(ROWS, 3, 2, 32)[:, :, 1].flatten(1).sigmoid())
 
 
-def test_mix_experts(b):
+@pytest.mark.parametrize("tapped", [True, False])
+def test_experts_are_mixed_added_and_normed(b, tapped):
     r = b.routing(b.normal(ROWS, 6), 3, scale=2.0)
     r.weights.copy_(b.normal(ROWS, 3))
     r.shared_weight.copy_(b.normal(ROWS, 1))
-    down, shared, routed, out = b.normal(ROWS * 3, 96), b.normal(ROWS, 96), b.poison(ROWS, 96), b.poison(ROWS, 96)
-    mix_experts(down, shared, r, routed, out)
+    down, shared, residual, gain = b.normal(ROWS * 3, 96), b.normal(ROWS, 96), b.normal(ROWS, 96), b.normal(96)
+    (routed, out, stream, normed), operand = b.poison(4, ROWS, 96), b.operand(ROWS, 96, torch.float16)
+    mix_experts(down, shared, r, routed, out, residual, stream, gain, EPS, normed, operand, tapped)
     expected = 2 * (down.double().view(ROWS, 3, 96) * r.weights[..., None]).sum(1)
-    assert_close(routed, expected)
-    assert_close(out, expected + shared.double() * r.shared_weight)
+    mixed = expected + shared.double() * r.shared_weight
+    after = ops.rms_norm(residual + mixed, gain.double(), EPS)
+    assert_close(stream, residual + mixed)
+    assert_close(read(operand), after, F16)
+    for tap, wanted in ((routed, expected), (out, mixed), (normed, after)):
+        if tapped:
+            assert_close(tap, wanted)
+        else:
+            assert tap.isnan().all()
 
 
 def test_rows_are_placed_fed_and_committed_by_slot(b):

@@ -107,7 +107,7 @@ _AT_AWKWARD_SIZES = (
     ),
     Mutant(
         "norm_counts_padding", "a norm divides by its width rounded up to a power of two",
-        awkward.TAPS_CLAUSE, edit_kernel("norm_kernel", "eps, COLUMNS)", "eps, SPAN)"),
+        awkward.TAPS_CLAUSE, edit_kernel("add_and_norm", "eps, COLUMNS)", "eps, x.shape[1])"),
         TapsPart(awkward.TAPS_CLAUSE, steps=1),
     ),
 )  # fmt: skip
