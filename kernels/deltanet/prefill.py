@@ -16,6 +16,8 @@ from tapgate.kernels.deltanet.common import (
 )
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, launch
 
+INPUT_ROWS = 32 if INTERPRETED else 2  # in a program of `delta_inputs_kernel`
+
 
 @triton.jit(do_not_specialize=["history_ring", "tapped", "count"])
 def delta_inputs_kernel(
@@ -85,11 +87,10 @@ def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: Solv
     """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept."""
     count, (conv_width, channels), stride = batch.count, layer.conv.shape, rows.projected.stride(0)
     history, where = (layer.history, layer.history.shape[1]), (batch.slots, batch.positions)
-    block = 32 if INTERPRETED else 8
     launch(
-        delta_inputs_kernel, (channels // layer.dim, cdiv(count, block)), rows.projected, stride, layer.conv,
+        delta_inputs_kernel, (channels // layer.dim, cdiv(count, INPUT_ROWS)), rows.projected, stride, layer.conv,
         layer.dt, layer.a, layer.eps, *history, *where, rows.convolved, rows.unit, rows.gates, int(tapped), count,
-        **layer.constants, CONV_WIDTH=conv_width, ROWS=block,
+        **layer.constants, CONV_WIDTH=conv_width, ROWS=INPUT_ROWS, num_warps=1,
         moved=2 * rows.convolved.nbytes + tapped * rows.unit.nbytes,
     )  # fmt: skip
     chunked_delta_rule(layer, batch, rows, solved)
