@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import gguf
@@ -17,6 +18,7 @@ from tapgate.model.file import ModelFile
 
 REPACK_GROWTH = 24  # repacking a slice takes at most this many times its size
 _SLICE_BYTES = (64 << 10, 32 << 20)
+_READERS = 8  # threads that read the file's pages; a gate leaves torch too few for that
 
 
 def _slices(raw: np.ndarray, nbytes: int) -> Iterator[Tensor]:
@@ -37,6 +39,7 @@ class Loader:
         self.model, self.buffers, self.device = model, buffers, device
         self.slice_bytes = min(max(spare // REPACK_GROWTH, _SLICE_BYTES[0]), _SLICE_BYTES[1])
         self._staging = torch.empty(_SLICE_BYTES[1], dtype=torch.uint8, pin_memory=True) if device.is_gpu else None
+        self._readers = ThreadPoolExecutor(_READERS)
         self._matrices: dict[str, Packed] = {}
 
     def part(self, part: Part) -> dict[str, Any]:
@@ -53,7 +56,10 @@ class Loader:
     def _on_device(self, raw: Tensor) -> Tensor:
         if self._staging is None:
             return raw
-        return self._staging[: raw.numel()].view(raw.shape).copy_(raw).to(self.device.name)
+        staged = self._staging[: raw.numel()].view(raw.shape)
+        parts = (np.array_split(side.numpy(), _READERS) for side in (staged, raw))
+        list(self._readers.map(np.copyto, *parts))
+        return staged.to(self.device.name)
 
     def _matrix(self, segment: Segment) -> Packed:
         if segment.key not in self._matrices:

@@ -114,6 +114,11 @@ class Sums:
         assert self._channels is not None
         return self._channels.cpu().numpy()
 
+    def squared_over_channels(self, quantity: int) -> Tensor:
+        """Summed on the device: a state has half a million channels, and mostly needs no more of them than this."""
+        assert self._channels is not None
+        return self._channels[quantity].square().sum()
+
     @cached_property
     def experts(self) -> np.ndarray | None:
         """[R, G], if the heads are chosen experts."""
@@ -186,7 +191,7 @@ class Pool:
     def __init__(self, node: Node, terms: Terms) -> None:
         self._node = node
         self._sums = Sums(terms, channels_span_heads=node.role is not Role.PER_EXPERT)
-        self._errors: Tensor | float = 0.0
+        self._errors = torch.zeros((), dtype=torch.float64)
 
     def add(
         self, rows: Sequence[tuple[int, int, int]], residual: Residual, value: Tensor, experts: Tensor | None
@@ -198,7 +203,8 @@ class Pool:
         self._sums.add(rows, experts if len(self._node.shape) > 1 else None, errors, z * y, y.square(), z)
 
     def pattern(self) -> Pattern:
-        sums, total = self._sums, max(float(self._errors), 1e-300)
+        sums = self._sums
+        total, shared = torch.stack([self._errors.clamp(min=1e-300), sums.squared_over_channels(_MEANS)]).tolist()
         _, products, squares, _ = sums.rows.sum(1)
         elements = (sums.rows[_SQUARES] > 0).sum() * sums.head_width
         by_row = np.sqrt(sums.rows[_ERRORS].mean(1) / sums.head_width)
@@ -210,7 +216,7 @@ class Pool:
             least_error=float(by_row.min()),
             gain=float(products.sum() / squares.sum()) if elements else 0.0,
             gain_share=float((np.square(products) / squares.clip(1e-300)).sum()) / total,
-            repeats=float(np.square(sums.channels[_MEANS]).sum()) / total * sums.distinct_rows / len(sums.clusters),
+            repeats=shared / total * sums.distinct_rows / len(sums.clusters),
         )
 
     def measures(self) -> list[Measure]:
