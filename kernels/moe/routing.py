@@ -124,24 +124,41 @@ def route(r: Routing) -> None:
     )  # fmt: skip
 
 
+@inline
+def _choices(chosen: tl.tensor, row: tl.tensor, rank: tl.tensor, count: tl.tensor, USED: tl.constexpr) -> tl.tensor:
+    """[rows, ranks], padded with a number above every expert's."""
+    return tl.load(chosen + row[:, None] * USED + rank, mask=(row[:, None] < count) & (rank < USED), other=2**30)
+
+
 @triton.jit(do_not_specialize=["count"])
-def group_kernel(chosen: tl.tensor, pairs: tl.tensor, sizes: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    expert = tl.program_id(0)
-    first = tl.zeros((), tl.int32)
-    for start in range(0, bound(count), BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        first += tl.sum((tl.load(chosen + pair, mask=pair < count, other=2**30) < expert).to(tl.int32), axis=0)
+def group_kernel(
+    chosen: tl.tensor,
+    pairs: tl.tensor,
+    sizes: tl.tensor,
+    count: tl.tensor,
+    USED: tl.constexpr,
+    USED_SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program lists one expert's pairs, after those of the experts below it. A row has at most one of them."""
+    expert, rank = tl.program_id(0), tl.arange(0, USED_SPAN)[None, :]
+    below = tl.zeros((ROWS, USED_SPAN), tl.int32)
+    for start in range(0, bound(count), ROWS):
+        below += (_choices(chosen, start + tl.arange(0, ROWS), rank, count, USED) < expert).to(tl.int32)
+    first = tl.sum(below)
     end = first
-    for start in range(0, bound(count), BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        mine = (tl.load(chosen + pair, mask=pair < count, other=-1) == expert).to(tl.int32)
-        tl.store(pairs + end + tl.cumsum(mine, axis=0) - 1, pair, mask=mine == 1)
+    for start in range(0, bound(count), ROWS):
+        row = start + tl.arange(0, ROWS)
+        own_rank = tl.max(tl.where(_choices(chosen, row, rank, count, USED) == expert, rank, -1), axis=1)
+        mine = (own_rank >= 0).to(tl.int32)
+        tl.store(pairs + end + tl.cumsum(mine, axis=0) - 1, row * USED + own_rank, mask=mine == 1)
         end += tl.sum(mine, axis=0)
     tl.store(sizes + expert, end - first)
 
 
 def group(chosen: Tensor, out: Groups) -> None:
+    count, used = chosen.shape
     launch(
-        group_kernel, (len(out.sizes),), chosen, out.pairs, out.sizes, chosen.numel(),
-        BLOCK=tiles.GROUP_PAIRS, num_warps=8,
+        group_kernel, (len(out.sizes),), chosen, out.pairs, out.sizes, count,
+        USED=used, USED_SPAN=pow2(used), ROWS=cdiv(tiles.GROUP_PAIRS, pow2(used)), num_warps=8,
     )  # fmt: skip

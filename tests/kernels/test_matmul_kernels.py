@@ -95,6 +95,16 @@ def test_matmul_survives_rows_outside_float16(b, kind, width):
     assert_close(out, read(operand) @ weights.half().double().T)
 
 
+@pytest.mark.parametrize("used", [1, 8, 10])
+def test_pairs_are_sorted_by_expert_and_then_by_row(b, used):
+    rows, experts = 2 * tiles.GROUP_PAIRS // used + 3, 13
+    chosen = b.normal(rows, experts).topk(used).indices.int()
+    groups = Groups(b.ints([-1] * rows * used), b.ints([-1] * experts))
+    group(chosen, groups)
+    assert groups.pairs.tolist() == chosen.flatten().argsort(stable=True).tolist()
+    assert groups.sizes.tolist() == chosen.flatten().bincount(minlength=experts).tolist()
+
+
 def test_grouped_matmul_gives_each_pair_its_expert(b):
     rows, experts, used = tiles.MATMUL_ROWS + 9, 5, 2
     packed, weights = b.matrix("Q4_K", experts * 40, 256)
