@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tapgate.kernels.sampling.full_vocab import pick_wide
 from tapgate.kernels.sampling.top_k import LIST, Tables, pick, score
+from tapgate.model.engine.batch import host_ints
 from tapgate.model.generate.sampling_params import Sampling
 from tapgate.model.memory.scratch_plan import BLOCK
 
@@ -37,7 +38,7 @@ class Sampler:
             sampling.frequency_penalty,
             sampling.presence_penalty,
         )
-        history = torch.tensor(tokens, dtype=torch.int32)
+        history = host_ints(tokens)
         tables.reals[slot].copy_(torch.tensor(reals, dtype=torch.float32))
         tables.integers[slot].copy_(torch.tensor((top_k, window, sampling.seed)))
         tables.history[slot, : len(tokens)].copy_(history)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tapgate.kernels.sampling.accept import accept, feed
+from tapgate.model.engine.batch import host_ints
 from tapgate.model.engine.engine import Engine
 from tapgate.model.errors import BadInput
 from tapgate.model.generate.auto_depth import AutoDepth
@@ -102,7 +103,7 @@ class Decoder:
         self.sampler.configure(slot, sampling, prompt)
         self.ends[slot].fill_(text.end)
         self.scripts[slot].fill_(-1)
-        _write(self.stops[slot], [*stop, *[-1] * (MAX_STOPS - len(stop))])
+        self.stops[slot].copy_(host_ints([*stop, *[-1] * (MAX_STOPS - len(stop))]))
         self._opening[0].fill_(slot)
         self._opening[1].fill_(len(prompt) - 1)
         self.engine.reset(slot)
@@ -119,7 +120,7 @@ class Decoder:
         """Propose `tokens` for the positions from `position`, in place of the draft's own. -1 leaves one to it."""
         check_tokens([token for token in tokens if token != -1], self.sampler.tables.counts.shape[1])
         places = self.scripts[slot, position : position + len(tokens)]
-        _write(places, tokens[: len(places)])
+        places.copy_(host_ints(tokens[: len(places)]))
 
     def is_free(self, slot: int) -> bool:
         return slot not in self.generations or self.generations[slot].finish is not None
@@ -244,7 +245,3 @@ class Decoder:
             completions.append(Completion(slot, [*proposals[: keep - 1], last], proposals[: rows - 1]))
             self.generations[slot].record(completions[-1])
         return completions
-
-
-def _write(target: Tensor, values: Sequence[int]) -> None:
-    target.copy_(torch.tensor(values, dtype=torch.int32))
