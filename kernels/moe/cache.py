@@ -32,6 +32,10 @@ class ExpertCache:
     missing: Tensor  # [1 + experts]: how many experts the last fetch copied, and which
     counts: Tensor  # int64 [3]: hits, misses and evictions so far
 
+    def clear(self) -> None:
+        self.owners.zero_()
+        self.ages.zero_()
+
 
 @triton.jit(do_not_specialize=["count", "block", "entries", "streaming"])
 def assign_entries_kernel(

@@ -37,6 +37,12 @@ class Sample:
     misses: int = 0
 
 
+def clear_expert_cache(engine: Engine) -> None:
+    """Cases decode the same texts, so each would otherwise find its experts left there by the one before."""
+    if engine.caches.experts:
+        engine.caches.experts.clear()
+
+
 def decode_sample(decoder: Decoder, depth: int | AutoDepth, tokens: int) -> Sample:
     """Go on with the texts under way until the first has about `tokens` more."""
     texts, cache = list(decoder.generations.values()), decoder.engine.caches.experts
@@ -132,6 +138,8 @@ class EngineBench:
         """At context 0 each sample starts afresh on its own prompt. Elsewhere they follow the prompt in the slot."""
         work, engine = self.work, self.decoder.engine
         samples = []
+        if not context:
+            clear_expert_cache(engine)
         for repeat in range(work.repeats):
             if not context:
                 self._start(0, repeat, slots, replace(MODEL_CARD, seed=repeat) if sampled else GREEDY)

@@ -27,9 +27,10 @@ FAR_BEHIND = 0.8  # a fixed depth that falls under this share of the best one's 
 
 def tokens_per_second(decoder: "Decoder", text: Sequence[int], right: float, depth: int | None, seed: int) -> float:
     """Decode the end of a greedy `text` again. A depth of None is auto, which starts knowing nothing."""
-    from tapgate.tools.bench.engine import decode_sample
+    from tapgate.tools.bench.engine import clear_expert_cache, decode_sample
 
     draws, vocab = random.Random(seed), decoder.engine.spec.vocab
+    clear_expert_cache(decoder.engine)
     decoder.start(0, text[:SHALLOW_PROMPT])
     decoder.script(0, 0, [token if draws.random() < right else (token + 1) % vocab for token in text])
     tokens = len(text) - SHALLOW_PROMPT - 2 * (DEFAULT_DEPTH + 1)  # the last passes may overrun
