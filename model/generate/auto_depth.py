@@ -3,32 +3,44 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from statistics import median_low
 
 from tapgate.model.generate.sequence import Completion
 
 MEMORY = 0.99  # the weight that a proposal's fate keeps from one pass to the next
 LIKENESS = 8  # a place in the chain starts from the rate of the one before it, with the weight of this many proposals
 LEAST_TIMINGS, KEPT_TIMINGS = 2, 4  # of each depth; the quickest stands for it, since a pass is only ever held up
-SPEED_UP = 1.25  # once a depth has become this much quicker, as when a cache warms, the others are timed anew
-TIMINGS_LAST = 256  # passes, after which all are timed anew in any case
+KEPT_CHANGES = 16  # the jitter is the median of this many changes in time, from a pass to the next of its depth
+DOUBT = 3  # jitters by which an unused depth is taken to speed up, while the count of passes grows by a factor of e
+TIMINGS_LAST = 256  # passes, after which all are timed anew
 
 
 class _PassTimes:
-    """The time of a pass at each depth, for one number of slots."""
+    """The time of a pass at each depth, for one number of slots.
+
+    While an expert cache warms, passes jitter and grow quicker, so a depth that was timed early seems too slow.
+    An unused depth is therefore taken to speed up in step with the jitter, until it is worth timing again.
+    """
 
     def __init__(self) -> None:
-        self._recent: dict[int, deque[float]] = {}
-        self._first: dict[int, float] = {}
+        self._recent: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT_TIMINGS))
+        self._changes: deque[float] = deque(maxlen=KEPT_CHANGES)
+        self._passes, self._jitter = KEPT_TIMINGS, 0.0  # not from 0, so that the first timings last a few passes
+        self._last_timed: dict[int, tuple[int, float]] = {}  # the count of passes and the jitter at that time
 
     def seconds(self, depth: int) -> float | None:
-        recent = self._recent.get(depth, ())
-        return min(recent) if len(recent) >= LEAST_TIMINGS else None
+        if len(self._recent[depth]) < LEAST_TIMINGS:
+            return None
+        passes, jitter = self._last_timed[depth]
+        return min(self._recent[depth]) / (1 + DOUBT * max(jitter, self._jitter) * math.log(self._passes / passes))
 
     def add(self, depth: int, seconds: float) -> None:
-        self._recent.setdefault(depth, deque(maxlen=KEPT_TIMINGS)).append(seconds)
-        quickest = self.seconds(depth)
-        if quickest and self._first.setdefault(depth, quickest) > SPEED_UP * quickest:
-            self._recent, self._first = {depth: self._recent[depth]}, {depth: quickest}
+        if recent := self._recent[depth]:
+            self._changes.append(abs(math.log(seconds / recent[-1])))
+            self._jitter = median_low(self._changes)
+        recent.append(seconds)
+        self._passes += 1
+        self._last_timed[depth] = self._passes, self._jitter
 
 
 class AutoDepth:

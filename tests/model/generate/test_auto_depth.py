@@ -36,6 +36,16 @@ def test_slow_first_passes_do_not_settle_the_depth(rate, costs):
     assert share_of_the_best(AutoDepth(3), rate, costs, 1000, cold=2.0) > 0.97
 
 
+def test_a_depth_that_was_timed_on_a_cold_cache_is_timed_again():
+    """Every other proposal is right. Depth 1 loses to plain passes on its first timings, and wins by 12% later."""
+    auto, rng = AutoDepth(3), random.Random(0)
+    for index in range(170):
+        depth = auto.choose(1)
+        misses = depth * 0.4 * 0.9**index + (depth + 1) * rng.uniform(0, 0.1)
+        auto.observe([Completion(0, [0] * (1 + min(depth, index % 2)), [0] * depth)], 1 + 0.3 * depth + misses)
+    assert auto.passes_by_depth[1] > 120
+
+
 def test_a_useless_draft_costs_a_short_text_few_passes():
     auto = AutoDepth(3)
     assert share_of_the_best(auto, 0.0, OFFLOADED, 128) > 0.97
