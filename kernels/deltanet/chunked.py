@@ -11,6 +11,7 @@ The first kernel finds all that does not depend on S, for every tile at once. Th
 Queries and keys are no longer than 1, and beta and the decays are at most 1, which bounds both matrices' entries by 1.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import triton
@@ -31,6 +32,7 @@ from tapgate.kernels.deltanet.halves import (
 from tapgate.kernels.runtime import tiles
 from tapgate.kernels.runtime.launch import INTERPRETED, cdiv, has_large_smem, inline, launch
 from tapgate.kernels.runtime.ptx import bound, spread
+from tapgate.kernels.runtime.side_stream import overlapping
 
 SOLVE_STEP, SOLVE_WARPS = 16, 1  # channels that a tensor core sums at once; more would add to its truncation
 SCAN_COLUMNS, SCAN_STAGES = 64, 3  # value channels of a head in one program on a GPU; each 16 take a warp
@@ -165,8 +167,13 @@ def delta_scan_kernel(
     tl.store(cell + ((start + count - 1) % state_ring) * (VALUES * DIM), state)
 
 
-def chunked_delta_rule(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: SolvedTiles) -> None:
-    """Fills `rows.output`, and saves the last state. A chunk that is cut after whole tiles keeps its bits."""
+def chunked_delta_rule(
+    layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: SolvedTiles, side_work: Callable[[], None] = lambda: None
+) -> None:
+    """Fills `rows.output`, and saves the last state. A chunk that is cut after whole tiles keeps its bits.
+
+    The scan has too few programs to fill a large GPU, so `side_work` runs beside it.
+    """
     count, between = batch.count, (solved.unit, solved.matrices, solved.factors)
     constants = {**layer.constants, "ADJACENT": layer.adjacent, "ROWS": tiles.DELTA_ROWS}
     passed = sum(buffer.nbytes for buffer in between)
@@ -176,9 +183,10 @@ def chunked_delta_rule(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved:
         moved=rows.unit.nbytes + passed,
     )  # fmt: skip
     columns = layer.dim if INTERPRETED else min(SCAN_COLUMNS, layer.dim)
-    launch(
-        delta_scan_kernel, (layer.dim // columns, layer.value_heads), rows.convolved, *between,
-        layer.states, layer.states.shape[1], batch.slots, batch.positions, rows.output, count,
-        **constants, COLUMNS=columns, STAGES=SCAN_STAGES if has_large_smem() else 2, num_warps=columns // 16,
-        moved=passed + 2 * rows.output.nbytes,
-    )  # fmt: skip
+    with overlapping(rows.output, side_work):
+        launch(
+            delta_scan_kernel, (layer.dim // columns, layer.value_heads), rows.convolved, *between,
+            layer.states, layer.states.shape[1], batch.slots, batch.positions, rows.output, count,
+            **constants, COLUMNS=columns, STAGES=SCAN_STAGES if has_large_smem() else 2, num_warps=columns // 16,
+            moved=passed + 2 * rows.output.nbytes,
+        )  # fmt: skip

@@ -1,5 +1,7 @@
 """Gated DeltaNet for one slot's prefill chunk."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 
@@ -83,8 +85,18 @@ def remember_kernel(
     tl.store(history + place * CHANNELS + channel, x, mask=channel < CHANNELS)
 
 
-def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: SolvedTiles, tapped: bool = True) -> None:
-    """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept."""
+def delta_prefill(
+    layer: DeltaLayer,
+    batch: Batch,
+    rows: DeltaRows,
+    solved: SolvedTiles,
+    tapped: bool = True,
+    side_work: Callable[[], None] = lambda: None,
+) -> None:
+    """Fills all of `rows` but `gated`. Saves the state after the last row alone, so the whole chunk must be kept.
+
+    It does not read z, so `side_work` may write that.
+    """
     count, (conv_width, channels), stride = batch.count, layer.conv.shape, rows.projected.stride(0)
     history, where = (layer.history, layer.history.shape[1]), (batch.slots, batch.positions)
     launch(
@@ -93,7 +105,7 @@ def delta_prefill(layer: DeltaLayer, batch: Batch, rows: DeltaRows, solved: Solv
         **layer.constants, CONV_WIDTH=conv_width, ROWS=INPUT_ROWS, num_warps=1,
         moved=2 * rows.convolved.nbytes + tapped * rows.unit.nbytes,
     )  # fmt: skip
-    chunked_delta_rule(layer, batch, rows, solved)
+    chunked_delta_rule(layer, batch, rows, solved, side_work)
     launch(
         remember_kernel, (cdiv(channels, 1024), min(count, conv_width - 1)), rows.projected, stride,
         *history, *where, count, CHANNELS=channels, SPAN=1024,

@@ -42,7 +42,8 @@ class DecodePass(Pass):
     def into_stream(self, matrix: Packed, out: Tensor, residual: Tensor | None, stream: Tensor, norm: Norm) -> None:
         gemv.project_into_stream(matrix, self.s.buffers["operand"], out, residual, stream, norm.gain, self._start(norm))
 
-    def delta(self, layer: DeltaLayer) -> None:
+    def delta(self, stack: Stack, layer: DeltaLayer, tapped: bool) -> None:
+        self.project(stack, self.s.projected, tapped)
         delta_decode(layer, self.batch, self.s.delta, self.s.buffers["operand"])
 
     def attend(self, layer: AttentionLayer) -> None:

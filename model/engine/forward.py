@@ -18,7 +18,7 @@ from tapgate.kernels.linear.embed import embed
 from tapgate.kernels.linear.operand import Operand
 from tapgate.kernels.pointwise.gating import swiglu
 from tapgate.kernels.pointwise.norms import norm_pair
-from tapgate.model.engine.layers import Block, Draft, EmbedAndHead, Experts, Stack, rows_from
+from tapgate.model.engine.layers import Block, Draft, EmbedAndHead, Experts, Stack, slice_stack
 from tapgate.model.engine.scratch import Scratch
 from tapgate.model.spec import Spec
 from tapgate.model.taps.points import Probe, cache_taps, ffn_taps, mixer_taps
@@ -55,10 +55,10 @@ def run_trunk(p: "Pass", ends: EmbedAndHead, blocks: Sequence[Block], tokens: Te
 def run_block(p: "Pass", block: Block, after: Norm) -> None:
     """`s.stream` holds the block's input before, and its output after."""
     s, tapped = p.s, p.probe.wants(block.index)
-    p.project(block.mixer_in, s.projected, tapped)
     if isinstance(block.mixer, DeltaLayer):
-        p.delta(block.mixer)
+        p.delta(block.mixer_in, block.mixer, tapped)
     else:
+        p.project(block.mixer_in, s.projected, tapped)
         attention_inputs(block.mixer, p.batch, s.attention)
         p.attend(block.mixer)
     p.into_stream(block.mixer_out, s.mixer_out, s.stream, s.middle, Norm(block.ffn_gain, s.ffn_normed))
@@ -110,7 +110,7 @@ def write_kv(p: "Pass", block: Block) -> None:
     """Only what an attention block leaves in its cache."""
     assert isinstance(block.mixer, AttentionLayer)
     rows, tapped = p.s.attention, p.probe.wants(block.index)
-    p.project(rows_from(block.mixer_in, rows.q_and_gate.shape[1]), rows.k_and_v, tapped)
+    p.project(slice_stack(block.mixer_in, rows.q_and_gate.shape[1]), rows.k_and_v, tapped)
     attention_inputs(block.mixer, p.batch, rows, fill_kv=True)
     if tapped:
         p.probe.record(block.index, cache_taps(p.s))
@@ -139,8 +139,8 @@ class Pass(ABC):
         """out = the operand times the matrix; stream = residual + out. With no residual, `out` is the stream."""
 
     @abstractmethod
-    def delta(self, layer: DeltaLayer) -> None:
-        """From the projections to the operand."""
+    def delta(self, stack: Stack, layer: DeltaLayer, tapped: bool) -> None:
+        """From the normed stream, through the stack's projections, to the operand."""
 
     @abstractmethod
     def attend(self, layer: AttentionLayer) -> None:

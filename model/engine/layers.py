@@ -1,5 +1,6 @@
 """The loaded model: each block's weights, joined to its caches."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -104,11 +105,11 @@ def _make_experts(index: int, part: Mapping[str, Any], cache: ExpertCache | None
     return Experts(gate, up, down, index, cache if cache and index < len(cache.entry_of) else None)
 
 
-def rows_from(stack: Stack, start: int) -> Stack:
-    """A stack without its first `start` rows."""
-    rest = []
+def slice_stack(stack: Stack, start: int, stop: int = sys.maxsize) -> Stack:
+    """Some of a stack's rows, counted through all its matrices."""
+    kept = []
     for matrix in stack:
-        if start < matrix.rows:
-            rest.append(matrix.slice(max(start, 0), matrix.rows))
-        start -= matrix.rows
-    return tuple(rest)
+        if start < matrix.rows and stop > 0:
+            kept.append(matrix.slice(max(start, 0), stop))
+        start, stop = start - matrix.rows, stop - matrix.rows
+    return tuple(kept)

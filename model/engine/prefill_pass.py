@@ -1,5 +1,7 @@
 """A prefill pass: one slot's chunk, with float16 operands in its matmuls."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,9 @@ from tapgate.kernels.moe import routing
 from tapgate.kernels.moe.mix import mix_experts
 from tapgate.kernels.pointwise import deferred_norm, gating, norms
 from tapgate.kernels.pointwise.deferred_norm import Normed
+from tapgate.kernels.runtime.side_stream import overlapping
 from tapgate.model.engine.forward import Norm, Pass
-from tapgate.model.engine.layers import Experts, Stack
+from tapgate.model.engine.layers import Experts, Stack, slice_stack
 from tapgate.model.engine.scratch import shaped
 
 
@@ -56,9 +59,15 @@ class PrefillPass(Pass):
         matmul(matrix, self.operand(matrix.columns), out)
         self._norm(out, norm, residual, stream)
 
-    def delta(self, layer: DeltaLayer) -> None:
-        rows = self.s.delta
-        delta_prefill(layer, self.batch, rows, self.s.solved, self._tapped)
+    def delta(self, stack: Stack, layer: DeltaLayer, tapped: bool) -> None:
+        def project(start: int, stop: int) -> None:
+            self.project(slice_stack(stack, start, stop), rows.projected[:, start:stop], tapped)
+
+        rows, z_start = self.s.delta, self.spec.conv_channels  # the stack holds q, k and v, then z, then beta and alpha
+        z_stop = z_start + self.s.z.shape[1]
+        with overlapping(rows.projected, partial(project, z_stop, z_stop + rows.gates.shape[1])):
+            project(0, z_start)
+        delta_prefill(layer, self.batch, rows, self.s.solved, self._tapped, side_work=partial(project, z_start, z_stop))
         operand = self.operand(rows.gated.shape[1])
         gating.gated_norm(rows.output, layer.gain, layer.eps, self.s.z, rows.gated, operand, self._tapped)
 
@@ -69,22 +78,25 @@ class PrefillPass(Pass):
         gating.gate_heads(rows.output, rows.q_and_gate, layer.dim, rows.gated, operand, self._tapped)
 
     def experts(self, routed: Experts, shared_down: Packed, after: Norm) -> None:
-        s, shared = self.s, self.operand(self.spec.ffn_width)
-        gating.swiglu(s.ffn.gate, s.ffn.up, s.ffn.swiglu, shared, self._tapped)
-        matmul(shared_down, shared, s.ffn.down)
-
+        s = self.s
         groups, inner = Groups(s.buffers["pairs"], s.buffers["group_sizes"]), self._half("operand", *s.routed.up.shape)
-        routing.route(s.routing)
-        routing.group(s.routing.chosen, groups)
-        routed = routed.fetched(s.routing.chosen, streaming=True)
-        matmul(routed.gate, self._input, s.routed.gate, groups)
-        matmul(routed.up, self._input, s.routed.up, groups)
+        with overlapping(s.stream, partial(self._finish_shared_expert, shared_down)):
+            routing.route(s.routing)
+            routing.group(s.routing.chosen, groups)
+            routed = routed.fetched(s.routing.chosen, streaming=True)
+            matmul(routed.gate, self._input, s.routed.gate, groups)
+            matmul(routed.up, self._input, s.routed.up, groups)
         gating.swiglu(s.routed.gate, s.routed.up, s.routed.swiglu, inner, self._tapped)
         matmul(routed.down, inner, s.routed.down, groups)
         mix_experts(
             s.routed.down, s.ffn.down, s.routing, s.routed_sum, s.ffn_out, s.middle, s.stream,
             after.gain, self.spec.eps, after.out, self._start(after), self._tapped,
         )  # fmt: skip
+
+    def _finish_shared_expert(self, down: Packed) -> None:
+        ffn, operand = self.s.ffn, self.operand(self.spec.ffn_width)
+        gating.swiglu(ffn.gate, ffn.up, ffn.swiglu, operand, self._tapped)
+        matmul(down, operand, ffn.down)
 
     def head(self, head: Packed, logits: Tensor) -> Tensor:
         """Only the last row's logits are needed, and the decode kernel is the quick way to one row."""

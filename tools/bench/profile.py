@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -33,23 +33,25 @@ def profile(title: str, engine: Engine, run: Callable[[], int]) -> Profile | Non
             passes = run()
             torch.cuda.synchronize()
         on_gpu = [event for event in log.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        on_gpu.sort(key=lambda event: (event.id, event.time_range.start))  # a graph's kernels share one launch's id
         spans = [(event.time_range.start, event.time_range.end, event.name) for event in on_gpu]
     return Profile(title, kernel_times(spans, moved, passes)) if spans else None
 
 
-def _own_times(spans: Iterable[Span]) -> Iterator[tuple[str, float]]:
-    """With programmatic dependent launch a kernel overlaps the one ahead, so it is charged only from that one's end."""
-    done = float("-inf")
-    for start, end, name in sorted(spans):
-        yield name, max(0.0, end - max(start, done))
+def _own_times(spans: Sequence[Span]) -> list[float]:
+    """Kernels overlap by programmatic dependent launch, or on two streams. Each is charged from the end of the last."""
+    own, done = [0.0] * len(spans), float("-inf")
+    for index, (start, end, _) in sorted(enumerate(spans), key=lambda each: each[1]):
+        own[index] = max(0.0, end - max(start, done))
         done = max(done, end)
+    return own
 
 
-def kernel_times(spans: Iterable[Span], moved: dict[str, list[int]], passes: int) -> list[KernelTime]:
-    """Per pass, by kernel and size. `moved` has each kernel's bytes in launch order, for whole passes."""
+def kernel_times(spans: Sequence[Span], moved: dict[str, list[int]], passes: int) -> list[KernelTime]:
+    """Per pass, by kernel and size. The spans, and each kernel's bytes in `moved`, are in launch order."""
     seen: Counter[str] = Counter()
     times: dict[tuple[str, int], list[float]] = defaultdict(list)
-    for name, us in _own_times(spans):
+    for (_, _, name), us in zip(spans, _own_times(spans), strict=True):
         sizes = moved.get(name, [0])
         times[name, sizes[seen[name] % len(sizes)]].append(us)
         seen[name] += 1

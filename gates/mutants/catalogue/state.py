@@ -21,10 +21,10 @@ from tapgate.model.engine.prefill_pass import PrefillPass
 from tapgate.model.taps.stepper import Tapper
 
 
-def _forget_the_last_chunk(original: Original, p: PrefillPass, layer: Any) -> None:
+def _forget_the_last_chunk(original: Original, p: PrefillPass, stack: Any, layer: Any, tapped: bool) -> None:
     layer.history.zero_()
     layer.states.zero_()
-    original(p, layer)
+    original(p, stack, layer, tapped)
 
 
 def _after_rejection(fault: Callable[[Engine, int, int, int], None]) -> Injection:

@@ -10,7 +10,7 @@ from tapgate.gates.mutants.gate_parts import TRUNK
 from tapgate.gates.mutants.inject import Original, add_one, corrupt_weights, misread_model, wrap_method
 from tapgate.gates.mutants.kernel_edit import kernel_functions, replace_kernel_fn
 from tapgate.gates.mutants.models import with_packed, with_spec
-from tapgate.model.engine.decode_pass import DecodePass
+from tapgate.model.engine import decode_pass
 from tapgate.model.file import ModelFile
 from tapgate.model.files.gguf.types import TYPES
 
@@ -42,14 +42,15 @@ def _delta_step_with_f16_output(
     return state, out.to(tl.float16).to(tl.float32)
 
 
-def _store_state_in_bf16(original: Original, p: DecodePass, layer: Any) -> None:
-    original(p, layer)
+def _store_state_in_bf16(original: Original, layer: Any, *buffers: Any) -> None:
+    original(layer, *buffers)
     layer.states.copy_(layer.states.to(torch.bfloat16))
 
 
-def _leave_every_third_z(original: Original, p: DecodePass, layer: Any) -> None:
-    p.s.z.unflatten(1, (p.spec.value_heads, -1))[:, 2::3] = 0
-    original(p, layer)
+def _leave_every_third_z(original: Original, layer: Any, batch: Any, rows: Any, operand: Any) -> None:
+    z = rows.projected.narrow(1, rows.convolved.shape[1], rows.output.shape[1])
+    z.unflatten(1, (layer.value_heads, -1))[:, 2::3] = 0
+    original(layer, batch, rows, operand)
 
 
 def _frequencies_from_head_width(model: ModelFile) -> ModelFile:
@@ -118,7 +119,7 @@ MUTANTS = (
     ),
     known_fault(
         "state_in_bf16", "new_state-0",
-        wrap_method(DecodePass, "delta", _store_state_in_bf16),
+        wrap_method(decode_pass, "delta_decode", _store_state_in_bf16),
         TRUNK, "ollama/ollama#15865",
     ),
     known_fault(
@@ -128,7 +129,7 @@ MUTANTS = (
     ),
     known_fault(
         "every_third_z_never_written", "z-0",
-        wrap_method(DecodePass, "delta", _leave_every_third_z),
+        wrap_method(decode_pass, "delta_decode", _leave_every_third_z),
         TRUNK, "vllm-project/vllm-xpu-kernels#399", model="3 value heads per key head",
     ),
 )  # fmt: skip

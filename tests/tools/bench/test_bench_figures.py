@@ -65,10 +65,18 @@ def test_a_file_name_stays_text_in_table_and_chart(results):
 def test_an_overlap_is_not_charged_to_the_kernel():
     one_pass = [(0, 10, "a_kernel"), (2, 14, "b_kernel"), (20, 26, "a_kernel")]
     spans = one_pass + [(start + 100, end + 100, name) for start, end, name in one_pass]
-    assert kernel_times(reversed(spans), {"a_kernel": [2048, 64]}, passes=2) == [
+    assert kernel_times(spans, {"a_kernel": [2048, 64]}, passes=2) == [
         KernelTime("a, 2.00 KiB", 1, 10, 2048),
         KernelTime("a, 64 B", 1, 6, 64),
         KernelTime("b", 1, 4, None),
+    ]
+
+
+def test_a_kernel_that_starts_before_an_earlier_launch_keeps_its_own_size():
+    spans = [(5, 20, "a_kernel"), (0, 5, "a_kernel")]
+    assert kernel_times(spans, {"a_kernel": [2048, 64]}, passes=1) == [
+        KernelTime("a, 2.00 KiB", 1, 15, 2048),
+        KernelTime("a, 64 B", 1, 5, 64),
     ]
 
 
