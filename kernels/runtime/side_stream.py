@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-LEAST_ROWS = 1024  # a shorter chunk is bound by the host's launches, which a second stream only slows
+LEAST_ROWS = 3072  # a shorter chunk can be bound by the host's launches, which a second stream only slows
 
 
 @functools.cache
