@@ -93,7 +93,7 @@ def targets(results: Results) -> list[Target]:
 
 
 def _offload_targets(results: Results) -> list[Target]:
-    """Our quickest case against the quickest of all llama.cpp's programs. The goals are for 12 GiB."""
+    """Our quickest case against llama.cpp's. Drafts count only if it ran one too. The goals are for 12 GiB."""
 
     def best_over_best(cases: Sequence[Decode | Prefill]) -> float | None:
         ours = [case.tokens_per_s.median for case in cases if case.engine == OURS]
@@ -101,6 +101,8 @@ def _offload_targets(results: Results) -> list[Target]:
         return max(ours) / max(theirs) if ours and theirs else None
 
     decode = [case for case in results.decode if (case.context, case.slots, case.sampled) == (0, 1, False)]
+    if not any(case.depth for case in decode if case.engine != OURS):
+        decode = [case for case in decode if not case.depth]
     prefill = [case for case in results.prefill if case.tokens == PROMPT]
     return [
         Target("offloaded decode over llama.cpp's best", best_over_best(decode), 2.5),

@@ -5,7 +5,17 @@ import pytest
 from tapgate.tools.bench.chart import render_chart
 from tapgate.tools.bench.profile import kernel_times
 from tapgate.tools.bench.ratios import document, targets
-from tapgate.tools.bench.results import LLAMA_BENCH, LLAMA_SERVER, OURS, Decode, Figure, KernelTime, Prefill, Results
+from tapgate.tools.bench.results import (
+    LLAMA_BENCH,
+    LLAMA_SERVER,
+    OURS,
+    Decode,
+    Figure,
+    KernelTime,
+    Load,
+    Prefill,
+    Results,
+)
 from tapgate.tools.bench.tables import render_tables
 from tapgate.tools.bench.traffic import step_bytes
 from tapgate.tools.bench.workload import Workload
@@ -39,6 +49,13 @@ def test_targets_are_ratios_of_medians(results):
     found = targets(results)
     assert [target.value for target in found] == pytest.approx([2.5, 3, 1.5, 0.8, 0.8, 1.5, 0.03, 2.2, 0.98])
     assert [target.met for target in found] == [False, True, False, False, False, False, True, True, True]
+
+
+def test_our_offloaded_draft_counts_only_against_a_llama_cpp_that_drafted(results):
+    results.loads = [Load("", n_cpu_moe=1, chunk=4096, card_bytes=1, host_bytes=1, load_s=1, warm_up_s=1)]
+    assert targets(results)[-2].value == 750 / 250
+    results.decode = [case for case in results.decode if case.engine != LLAMA_SERVER]
+    assert targets(results)[-2].value == 500 / 200
 
 
 def test_a_target_with_a_side_missing_is_neither_met_nor_missed(results):
