@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from tapgate.model.files.gguf.types import TYPES
+from tapgate.model.generate.speculative import Decoder
 from tapgate.tools.cli import main
 from tapgate.tools.fixture import tiny_model
 
@@ -84,6 +85,23 @@ def test_an_expert_cache_has_a_hit_rate_and_meets_llama_cpps_own(llama, tmp_path
     log = map(json.loads, (llama / "log.jsonl").read_text().splitlines())
     assert [" ".join(entry["argv"]).count("--moe-cache-") for entry in log if "argv" in entry] == [0, 0, 1, 2]
     assert found["targets"][-2]["value"] == ours["tokens_per_s"]["median"] / 100
+
+
+def test_a_case_finds_no_experts_left_by_the_one_before(tmp_path, monkeypatch):
+    path = tiny_model(tmp_path / "m.gguf", "F16", recurrent=(False,), experts=3, experts_used=2).path
+    cases = ["-d", "0", "--mtp", "1", "-np", "1", "--prefill", "0", "--n-cpu-moe", "1", "--expert-cache"]
+    held, start = [], Decoder.start
+
+    def counting(decoder, *args):
+        owners = decoder.engine.caches.experts.owners
+        before, text = int(owners.count_nonzero()), start(decoder, *args)
+        held.append((before, int(owners.count_nonzero())))
+        return text
+
+    monkeypatch.setattr(Decoder, "start", counting)
+    assert bench("-m", path, *SMALL, *cases).exit_code == 0
+    (_, left_by_greedy), (found_by_sampled, _) = held[-2:]  # these two cases share an engine
+    assert found_by_sampled == 0 < left_by_greedy
 
 
 def test_times_every_type():
