@@ -15,6 +15,7 @@ _GPU_TEST_FILES = (
     "tests/gates/oracle/weights/test_device_copies.py",
     "tests/gates/placement/test_placement_gate.py",
     "tests/gates/taps/test_taps_gate.py",
+    "tests/model/engine/test_overlap.py",
     "tests/model/generate/test_sampler.py",
     "tests/model/generate/test_speculative.py",
     "tests/model/memory/test_arena.py",
