@@ -58,6 +58,16 @@ class DeltaRows:
     output: Tensor  # [rows, value heads * dim]
     gated: Tensor  # as output, after the gated norm
 
+    @property
+    def z_columns(self) -> slice:
+        """Of `projected`, after q, k and v and before beta and alpha."""
+        start = self.convolved.shape[1]
+        return slice(start, start + self.output.shape[1])
+
+    @property
+    def z(self) -> Tensor:
+        return self.projected[:, self.z_columns]
+
 
 @inline
 def key_head_of(value_head: tl.tensor, KEY_HEADS: tl.constexpr, ADJACENT: tl.constexpr) -> tl.tensor:

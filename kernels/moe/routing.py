@@ -160,5 +160,5 @@ def group(chosen: Tensor, out: Groups) -> None:
     count, used = chosen.shape
     launch(
         group_kernel, (len(out.sizes),), chosen, out.pairs, out.sizes, count,
-        USED=used, USED_SPAN=pow2(used), ROWS=cdiv(tiles.GROUP_PAIRS, pow2(used)), num_warps=8,
+        USED=used, USED_SPAN=pow2(used), ROWS=tiles.group_rows(used), num_warps=8,
     )  # fmt: skip

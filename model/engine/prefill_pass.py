@@ -63,13 +63,12 @@ class PrefillPass(Pass):
         def project(start: int, stop: int) -> None:
             self.project(slice_stack(stack, start, stop), rows.projected[:, start:stop], tapped)
 
-        rows, z_start = self.s.delta, self.spec.conv_channels  # the stack holds q, k and v, then z, then beta and alpha
-        z_stop = z_start + self.s.z.shape[1]
-        with overlapping(rows.projected, partial(project, z_stop, z_stop + rows.gates.shape[1])):
-            project(0, z_start)
-        delta_prefill(layer, self.batch, rows, self.s.solved, self._tapped, side_work=partial(project, z_start, z_stop))
+        rows, z = self.s.delta, self.s.delta.z_columns
+        with overlapping(rows.projected, partial(project, z.stop, z.stop + rows.gates.shape[1])):  # beta and alpha
+            project(0, z.start)  # q, k and v
+        delta_prefill(layer, self.batch, rows, self.s.solved, self._tapped, side_work=partial(project, z.start, z.stop))
         operand = self.operand(rows.gated.shape[1])
-        gating.gated_norm(rows.output, layer.gain, layer.eps, self.s.z, rows.gated, operand, self._tapped)
+        gating.gated_norm(rows.output, layer.gain, layer.eps, rows.z, rows.gated, operand, self._tapped)
 
     def attend(self, layer: AttentionLayer) -> None:
         rows = self.s.attention

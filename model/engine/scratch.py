@@ -37,7 +37,6 @@ class Scratch:
         self.delta = DeltaRows(
             self.projected, rows("convolved"), rows("unit"), rows("gates"), rows("mixed", values), rows("gated", values)
         )
-        self.z = self.projected[:, spec.conv_channels : spec.conv_channels + values]
         unit, matrices, factors = (shaped(buffers[name], *shape) for name, shape in solved_shapes(spec, count).items())
         self.solved = SolvedTiles(unit.view(torch.float16), matrices.view(torch.float16), factors)
         keys = spec.kv_heads * spec.head_dim

@@ -17,7 +17,7 @@ class TileEdges:
 
 
 def tile_edges(spec: Spec) -> TileEdges:
-    grouped = tiles.GROUP_PAIRS // spec.experts_used if spec.experts else 0
+    grouped = tiles.group_rows(spec.experts_used) if spec.experts else 0
     prefill = max(tiles.MATMUL_ROWS, tiles.ROWWISE_ROWS, tiles.QUERY_ROWS, tiles.KEY_ROWS, tiles.DELTA_ROWS, grouped)
     splits = (tiles.KEY_ROWS, tiles.SPLITS * tiles.KEY_ROWS)
     return TileEdges(tiles.DECODE_ROWS, prefill, tiles.MATMUL_ROWS, tiles.QUERY_ROWS, splits, tiles.DELTA_ROWS)

@@ -67,11 +67,11 @@ def _attention_taps(s: Scratch) -> dict[str, Tensor]:
 
 def _delta_taps(spec: Spec, s: Scratch) -> dict[str, Tensor]:
     rows, heads, keys = s.delta, spec.value_heads, spec.key_heads * spec.delta_dim
-    scores = rows.projected[:, spec.conv_channels + s.z.shape[1] :]
+    scores = rows.projected[:, rows.z_columns.stop :]
     return {
         "attn_norm": s.mixer_normed,
-        "linear_attn_qkv_mixed": rows.projected[:, : spec.conv_channels],
-        "z": s.z,
+        "linear_attn_qkv_mixed": rows.projected[:, : rows.z_columns.start],
+        "z": rows.z,
         "beta": scores[:, :heads],
         "alpha": scores[:, heads : 2 * heads],
         "beta_sigmoid": rows.gates[:, :heads],

@@ -97,7 +97,7 @@ def test_matmul_survives_rows_outside_float16(b, kind, width):
 
 @pytest.mark.parametrize("used", [1, 8, 10])
 def test_pairs_are_sorted_by_expert_and_then_by_row(b, used):
-    rows, experts = 2 * tiles.GROUP_PAIRS // used + 3, 13
+    rows, experts = 2 * tiles.group_rows(used) + 3, 13
     chosen = b.normal(rows, experts).topk(used).indices.int()
     groups = Groups(b.ints([-1] * rows * used), b.ints([-1] * experts))
     group(chosen, groups)

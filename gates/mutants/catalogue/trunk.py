@@ -48,8 +48,7 @@ def _store_state_in_bf16(original: Original, layer: Any, *buffers: Any) -> None:
 
 
 def _leave_every_third_z(original: Original, layer: Any, batch: Any, rows: Any, operand: Any) -> None:
-    z = rows.projected.narrow(1, rows.convolved.shape[1], rows.output.shape[1])
-    z.unflatten(1, (layer.value_heads, -1))[:, 2::3] = 0
+    rows.z.unflatten(1, (layer.value_heads, -1))[:, 2::3] = 0
     original(layer, batch, rows, operand)
 
 
