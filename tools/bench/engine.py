@@ -130,6 +130,7 @@ class EngineBench:
         """From the prompt's ids to its first new token. The slot is left holding the prompt."""
         engine, prompt = self.decoder.engine, self.work.prompt(length)
         self.decoder.generations.clear()
+        clear_expert_cache(engine)
         start = partial(self.decoder.start, 0, prompt)
         rate = Figure.of(length / seconds(start, engine.device) for _ in self.work.prefill_repeats(length))
         self.results.prefill.append(Prefill(OURS, length, engine.config.depth, rate))
@@ -138,8 +139,7 @@ class EngineBench:
         """At context 0 each sample starts afresh on its own prompt. Elsewhere they follow the prompt in the slot."""
         work, engine = self.work, self.decoder.engine
         samples = []
-        if not context:
-            clear_expert_cache(engine)
+        clear_expert_cache(engine)
         for repeat in range(work.repeats):
             if not context:
                 self._start(0, repeat, slots, replace(MODEL_CARD, seed=repeat) if sampled else GREEDY)

@@ -87,9 +87,21 @@ def test_an_expert_cache_has_a_hit_rate_and_meets_llama_cpps_own(llama, tmp_path
     assert found["targets"][-2]["value"] == ours["tokens_per_s"]["median"] / 100
 
 
-def test_a_case_finds_no_experts_left_by_the_one_before(tmp_path, monkeypatch):
+@pytest.mark.parametrize("context", ["0", "3"])
+def test_a_case_finds_no_experts_left_by_the_one_before(tmp_path, context):
+    path = tiny_model(tmp_path / "m.gguf", "F16", recurrent=(False,), experts=16, experts_used=2).path
+
+    def hit_rate_at_depth_2(depths):
+        cases = ["-d", context, "--mtp", depths, "-np", "1", "--prefill", "0", "--n-cpu-moe", "1", "--expert-cache"]
+        decode = json.loads(bench("-m", path, *SMALL, *cases, "--json").stdout)["decode"]
+        return next(case["cache_hit_rate"] for case in decode if case["depth"] == 2)
+
+    assert hit_rate_at_depth_2("1,2") == hit_rate_at_depth_2("2") < 1
+
+
+def test_a_prefill_case_starts_with_an_empty_expert_cache(tmp_path, monkeypatch):
     path = tiny_model(tmp_path / "m.gguf", "F16", recurrent=(False,), experts=3, experts_used=2).path
-    cases = ["-d", "0", "--mtp", "1", "-np", "1", "--prefill", "0", "--n-cpu-moe", "1", "--expert-cache"]
+    cases = ["-d", "0", "--mtp", "0", "-np", "1", "--prefill", "3", "--n-cpu-moe", "1", "--expert-cache"]
     held, start = [], Decoder.start
 
     def counting(decoder, *args):
@@ -100,8 +112,8 @@ def test_a_case_finds_no_experts_left_by_the_one_before(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Decoder, "start", counting)
     assert bench("-m", path, *SMALL, *cases).exit_code == 0
-    (_, left_by_greedy), (found_by_sampled, _) = held[-2:]  # these two cases share an engine
-    assert found_by_sampled == 0 < left_by_greedy
+    (_, left_by_decode), (found_by_prefill, _) = held
+    assert found_by_prefill == 0 < left_by_decode
 
 
 def test_times_every_type():
