@@ -147,6 +147,16 @@ def test_routing_breaks_ties_low_and_never_leaves_the_experts(b):
     assert_close(r.shared_weight[:3], logits[:3, 11:].double().sigmoid())
 
 
+@pytest.mark.parametrize("offset", [-200.0, 200.0])
+def test_routing_takes_logits_whose_exponentials_leave_float32(b, offset):
+    logits = b.normal(2, 12) + offset
+    r = b.routing(logits, 3)
+    route(r)
+    probs = logits[:, :11].double().softmax(-1)
+    assert_close(r.probs, probs)
+    assert_close(r.weights, ops.routing_weights(probs, r.chosen.long()))
+
+
 @pytest.mark.parametrize(
     ("kinds", "width", "inner", "used"),
     [(("Q4_K", "Q6_K", "Q5_K"), 256, 768, 2), (("F16", "Q8_0", "BF16"), 96, 160, 3)],
